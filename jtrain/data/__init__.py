@@ -1,0 +1,1 @@
+"""Partitioning, batching and placement of data."""

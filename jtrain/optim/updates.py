@@ -1,0 +1,72 @@
+"""Applying updates, dense or in rows."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jtrain._core import rows
+from jtrain._core.checks import check_alike
+from jtrain._core.control import when
+from jtrain._core.tree import PyTree, dtype_of, is_float, widen
+from jtrain.optim.setting import as_real
+
+
+def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
+    """Returns `params + updates` in the dtypes of `params`. An update may be `Rows`, or None.
+
+    >>> apply_updates(jnp.zeros(3), rows.Rows(jnp.array([2, 2]), jnp.ones(2), 3)).tolist()
+    [0.0, 0.0, 2.0]
+    """
+    leaves, structure = rows.flatten(updates, "updates")
+    updates = structure.unflatten(leaves)
+    shapes = rows.dense_shapes(updates)
+    if jax.tree.structure(shapes, _absent) == jax.tree.structure(params, _absent):
+        shapes = jax.tree.map(_or_param, params, shapes, is_leaf=_absent)
+    check_alike("updates", shapes, "params", params, "Updates must be like the parameters.")
+    return jax.tree.map(_add, params, updates, is_leaf=_absent)
+
+
+def _absent(node: Any) -> bool:
+    return node is None
+
+
+def _or_param(param: Any, update: Any) -> Any:
+    return param if param is None or update is None else update
+
+
+def _add(param: Any, update: Any) -> Any:
+    if not is_float(param) or not (rows.is_rows(update) or is_float(update)):
+        return param
+    if not rows.is_rows(update):
+        return jnp.asarray(param + update, dtype_of(param))
+    table, added = jnp.asarray(param), rows.merged(update)
+    moved = (rows.take(table, added.ids) + added.values).astype(table.dtype)
+    table = table.at[added.ids].set(moved, mode="drop")
+    if update._decay is None:
+        return table
+    decay = as_real(update._decay, widen(moved))
+    return when(decay != 0, lambda table: widen(table) - decay * widen(table), table)
+
+
+def densify() -> optax.GradientTransformationExtraArgs:
+    """Turns each `Rows` gradient into its whole table, for optimizers that know no `Rows`."""
+
+    def update(
+        updates: PyTree, state: optax.EmptyState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, optax.EmptyState]:
+        leaves, structure = rows.flatten(updates, "updates")
+        tables = [None] * len(leaves) if params is None else structure.flatten_up_to(params)
+        return structure.unflatten(map(_dense, leaves, tables)), state
+
+    return optax.GradientTransformationExtraArgs(lambda params: optax.EmptyState(), update)
+
+
+def _dense(leaf: Any, table: Any) -> Any:
+    if not rows.is_rows(leaf):
+        return leaf
+    dense = rows.densified(leaf)
+    if leaf._decay is not None and table is not None:
+        dense -= as_real(leaf._decay, dense) * (table + dense)
+    return dense.astype(leaf.values.dtype)

@@ -1,0 +1,83 @@
+"""Running a function of a batch on every device of a mesh."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jtrain._core.batch import Batch, batch_size, pad, round_up
+from jtrain._core.tree import PyTree
+from jtrain.train.pieces import Split
+
+
+def on_mesh(
+    fn: Callable[[PyTree, Batch, Split], Any],
+    mesh: Mesh | AbstractMesh | None,
+    shared: PyTree,
+    batch: Batch,
+    split: Split,
+) -> Any:
+    """Calls `fn(shared, this device's rows, split)`, whose result must be the same on all."""
+    if mesh is None:
+        return fn(shared, batch, split)
+    size = round_up(max(batch_size(batch), 1), mesh.size)
+    split = split._replace(axis=mesh.axis_names, padded=size > batch_size(batch))
+    arguments = shared, pad(batch, size) if split.padded else batch
+    specs = PartitionSpec(), PartitionSpec(mesh.axis_names)
+    if AxisType.Explicit in mesh.axis_types:
+        placed = zip(arguments, specs, strict=True)
+        arguments = tuple(jax.reshard(x, NamedSharding(mesh, spec)) for x, spec in placed)
+    # Unchecked, so that model code needs no types: a scan from zeros would fail the check.
+    return jax.shard_map(
+        lambda shared, batch: fn(shared, batch, split),
+        mesh=mesh,
+        in_specs=specs,
+        out_specs=PartitionSpec(),
+        check_vma=False,
+    )(*arguments)
+
+
+def mesh_of(batch: Batch, split: Split) -> AbstractMesh | None:
+    """Returns the one-axis mesh that a batch lies on, unless the compiler does well without help.
+
+    Left to itself, it gathers a batch that is cut, and all-reduces in every turn of the loop.
+    """
+    for leaf in jax.tree.leaves(batch):
+        mesh = jax.typeof(leaf).sharding.mesh
+        if split.axis is None and len(mesh.axis_names) == 1 and not mesh.manual_axes:
+            automatic = AxisType.Auto in mesh.axis_types
+            sharded = any(jax.typeof(leaf).sharding.spec)
+            if sharded or (automatic and split.micro_batches > 1):
+                return mesh
+    return None
+
+
+def replicate(tree: PyTree, mesh: Mesh | None) -> PyTree:
+    return tree if mesh is None else _put(tree, NamedSharding(mesh, PartitionSpec()))
+
+
+def shard(batch: Batch, mesh: Mesh | None) -> Batch:
+    """Places a batch, so that where it came from does not cause a new compilation."""
+    if mesh is None:
+        return batch
+    leaves = jax.tree.leaves(batch)
+    if mesh.is_multi_process and any(getattr(x, "is_fully_addressable", True) for x in leaves):
+        if not any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in leaves):
+            raise ValueError(
+                "The mesh spans several processes, but the batch is local to this one. Take "
+                "batches from DistributedDataset.batches(..., mesh=mesh)."
+            )
+    divides = batch_size(batch) % mesh.size == 0
+    return _put(batch, NamedSharding(mesh, PartitionSpec(mesh.axis_names[0] if divides else None)))
+
+
+def _put(tree: PyTree, sharding: NamedSharding) -> PyTree:
+    def put(leaf: Any) -> Any:
+        if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
+            return leaf
+        if getattr(leaf, "sharding", None) == sharding:
+            return leaf
+        return jax.device_put(leaf, sharding)
+
+    return jax.tree.map(put, tree)
