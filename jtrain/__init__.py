@@ -1,5 +1,6 @@
 """Pure training transformations for JAX. One batch, any split: the same step."""
 
+from jtrain import checkpoint
 from jtrain._core.batch import Batch, Loss
 from jtrain._core.rows import Rows
 from jtrain.data.dataset import DistributedDataset
@@ -22,6 +23,7 @@ from jtrain.optim.trainer import momentum_sgd
 from jtrain.optim.updates import apply_updates, densify
 from jtrain.stats import GradientStats, format_stats, grad_stats
 from jtrain.train.accumulate import Accumulated, accumulate_grads
+from jtrain.train.check import check_split
 from jtrain.train.evaluate import Evaluation, evaluate, recalibrate
 from jtrain.train.step import StepInfo, TrainState, make_train_step, train_init
 
@@ -44,6 +46,8 @@ __all__ = [
     "batchnorm_apply",
     "batchnorm_init",
     "batchnorm_v1",
+    "check_split",
+    "checkpoint",
     "clip_gradients",
     "conv2d",
     "densify",

@@ -1,5 +1,6 @@
 """Statistics of gradients."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -13,7 +14,6 @@ from jtrain._core.collectives import AxisName, gather
 from jtrain._core.text import format_table
 from jtrain._core.tree import (
     PyTree,
-    divide,
     dtype_of,
     expand,
     instance_of,
@@ -46,76 +46,90 @@ def grad_stats(grads: PyTree, *, axis_name: AxisName = None) -> GradientStats:
     >>> print(format_stats(grad_stats({"w": jnp.array([3.0, -4.0])})))
     min=-4 max=3 mean=-0.5 norm=5
     """
-    parts = []
-    for leaf in rows.flatten(grads, "grads")[0]:
-        if rows.is_rows(leaf):
-            parts += [_rows_part(rows.merged(leaf))] if leaf.num_rows else []
-        elif is_float(leaf) and np.size(leaf):
-            parts.append(_part(leaf))
+    parts = _parts(grads)
     if not parts:
         return GradientStats(*[jnp.zeros((), jnp.float32)] * 4)
-    total = _join(jnp.stack(parts))
-    if axis_name is not None:
-        total = _join(gather(total, axis_name))
-    return GradientStats(*total[:4])
+    stats = _measure(parts)
+    if axis_name is None:
+        return stats
+    each = GradientStats(*gather(jnp.stack(stats), axis_name).T)
+    norm = _measure(_parts(each.norm)).norm
+    return _showing_nan(each.min.min(), each.max.max(), (each.mean / len(each.mean)).sum(), norm)
 
 
 def grad_norm(grads: PyTree, axis_name: AxisName = None) -> jax.Array:
     """Returns `grad_stats(grads).norm`, in one pass unless the squares leave the float range."""
-    leaves = rows.flatten(grads, "grads")[0]
-    leaves = [rows.merged(x).values if rows.is_rows(x) else x for x in leaves]
-    leaves = [x for x in leaves if is_float(x) and np.size(x)]
-    if not leaves:
-        return jnp.zeros((), jnp.float32)
-    squares = jnp.stack([jnp.square(_real(x)).sum() for x in leaves]).sum()
-    in_range = jnp.isfinite(squares) & (squares > math.sqrt(jnp.finfo(squares.dtype).tiny))
-    quick = jnp.sqrt(jnp.where(in_range, squares, 1))
-    norm = lax.cond(in_range, lambda: quick, lambda: grad_stats(leaves).norm)
+    parts = _parts(grads)
+    norm = _quick_norm(parts) if parts else jnp.zeros((), jnp.float32)
     return norm if axis_name is None else grad_stats(gather(norm, axis_name)).norm
 
 
-def _real(leaf: jax.Array) -> jax.Array:
-    return jnp.abs(widen(leaf)) if jnp.iscomplexobj(leaf) else widen(leaf)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Part:
+    """A leaf of `size` elements. For `Rows`, the table is zero but for the `listed` rows."""
+
+    values: jax.Array
+    listed: jax.Array | None
+    size: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def real(self) -> jax.Array:
+        x = widen(self.values)
+        return jnp.abs(x) if jnp.iscomplexobj(x) else x
+
+    def extremes(self) -> jax.Array:
+        x = self.real
+        if self.listed is None:
+            return jnp.stack([x.min(), x.max()])
+        # Rows that are not listed hold zeros; so does padding, which counts only in that case.
+        absent = self.listed.sum() < self.size // math.prod(x.shape[1:])
+        where, start = expand(self.listed, x.ndim), jnp.where(absent, 0, jnp.inf)
+        low, high = x.min(where=where, initial=jnp.inf), x.max(where=where, initial=-jnp.inf)
+        return jnp.stack([jnp.minimum(low, start), jnp.maximum(high, -start)])
 
 
-def _norm(x: jax.Array, peak: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the mean and the norm of `x`, whose largest magnitude is `peak`."""
-    limit = jnp.finfo(x.dtype).maxexp - 4
-    exponent = jnp.clip(jnp.frexp(lax.stop_gradient(peak))[1], -limit, limit)
-    # A power of two brings the elements near 1 and costs no digits.
-    scale = jnp.ldexp(jnp.ones((), x.dtype), -exponent)
-    squares = jnp.square(x * scale).sum()
+def _parts(grads: PyTree) -> list[_Part]:
+    parts = []
+    for leaf in rows.flatten(grads, "grads")[0]:
+        if rows.is_rows(leaf):
+            table, size = rows.merged(leaf), leaf.num_rows * math.prod(leaf.values.shape[1:])
+            parts.append(_Part(table.values, table.ids < table.num_rows, size))
+        elif is_float(leaf):
+            parts.append(_Part(leaf, None, np.size(leaf)))
+    return [part for part in parts if part.size]
+
+
+@jax.jit
+def _measure(parts: list[_Part]) -> GradientStats:
+    extremes = jnp.stack([part.extremes() for part in parts])
+    low, high = extremes[:, 0].min(), extremes[:, 1].max()
+    # A power of two brings the largest element near 1, and costs no digits.
+    limit = jnp.finfo(low.dtype).maxexp - 4
+    exponent = jnp.frexp(lax.stop_gradient(jnp.maximum(-low, high)))[1]
+    scale = jnp.ldexp(jnp.ones_like(low), -jnp.clip(exponent, -limit, limit))
+    squares = jnp.stack([jnp.square(part.real * scale).sum() for part in parts]).sum()
+    # Negated, so that the two sums share no product, which XLA would then write to memory.
+    total = -jnp.stack([(part.real * -scale).sum() for part in parts]).sum()
     root = jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
-    # Negated so that the two sums share no product, which XLA would then write to memory.
-    return (x * -scale).sum() / -max(x.size, 1) / scale, root / scale
+    mean = lax.optimization_barrier(total / float(sum(part.size for part in parts)))
+    return _showing_nan(low, high, mean / scale, root / scale)
+
+
+def _showing_nan(
+    low: jax.Array, high: jax.Array, mean: jax.Array, norm: jax.Array
+) -> GradientStats:
+    # In jax 0.10, the CPU's min and max of a long array drop NaN. Sums keep it.
+    low, high = (jnp.where(jnp.isnan(norm), jnp.nan, x) for x in (low, high))
+    return GradientStats(low, high, mean, norm)
 
 
 @jax.jit
-def _part(leaf: jax.Array) -> jax.Array:
-    """Returns the minimum, maximum, mean, norm and size of a leaf."""
-    x = _real(leaf)
-    low, high = x.min(initial=jnp.inf), x.max(initial=-jnp.inf)
-    mean, norm = _norm(x, jnp.maximum(-low, high))
-    return jnp.stack([low, high, mean, norm, jnp.asarray(float(x.size), x.dtype)])
-
-
-def _rows_part(table: rows.Rows) -> jax.Array:
-    x, real = _real(table.values), table.ids < table.num_rows
-    _, _, mean, norm, _ = _part(x)
-    where, absent = expand(real, x.ndim), real.sum() < table.num_rows
-    low = jnp.minimum(x.min(where=where, initial=jnp.inf), jnp.where(absent, 0, jnp.inf))
-    high = jnp.maximum(x.max(where=where, initial=-jnp.inf), jnp.where(absent, 0, -jnp.inf))
-    size = jnp.asarray(float(table.num_rows * math.prod(x.shape[1:])), x.dtype)
-    return jnp.stack([low, high, mean * (len(x) / table.num_rows), norm, size])
-
-
-@jax.jit
-def _join(parts: jax.Array) -> jax.Array:
-    low, high, mean, norms, size = parts.T
-    norm = _norm(norms, norms.max())[1]
-    # The CPU's min and max of a long array drop NaN in jax 0.10; sums keep it.
-    extremes = jnp.where(jnp.isnan(norm), jnp.nan, jnp.stack([low.min(), high.max()]))
-    return jnp.stack([*extremes, (mean * divide(size, size.sum())).sum(), norm, size.sum()])
+def _quick_norm(parts: list[_Part]) -> jax.Array:
+    squares = jnp.stack([jnp.square(part.real).sum() for part in parts]).sum()
+    in_range = jnp.isfinite(squares) & (squares > math.sqrt(jnp.finfo(squares.dtype).tiny))
+    quick = jnp.sqrt(jnp.where(in_range, squares, 1))
+    return lax.cond(in_range, lambda: quick, lambda: _measure(parts).norm)
 
 
 def stats_dtype(tree: PyTree) -> np.dtype:

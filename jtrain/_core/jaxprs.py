@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -58,6 +58,14 @@ def count_names(jaxpr: core.Jaxpr) -> dict[str, float]:
             else:
                 counts[name] += max(runs) * (eqn.params["length"] if kind == "scan" else 1)
     return dict(counts)
+
+
+def equations(jaxpr: core.Jaxpr) -> Iterator[tuple[str, list[Any], list[Any]]]:
+    """Yields each operation's name, input types and output types, in nested programs too."""
+    for eqn in jaxpr.eqns:
+        yield eqn.primitive.name, [v.aval for v in eqn.invars], [v.aval for v in eqn.outvars]
+        for sub in core.jaxprs_in_params(eqn.params):
+            yield from equations(sub)
 
 
 def inputs_read(jaxpr: core.Jaxpr, outputs: list[bool]) -> list[bool]:

@@ -10,6 +10,7 @@ batching are JAX's own, with the primitive swapped in again.
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,8 @@ from jax.interpreters import ad, batching, mlir
 from jtrain._core.jaxprs import swap_primitive
 
 _conv_p = Primitive("jtrain_conv")
+# Patches take so many times the memory of the images; this admits kernels up to 3x3.
+_MAX_PATCHES = 9
 
 
 def fast_convolutions(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -53,6 +56,13 @@ def _on_cpu(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
     if params["dimension_numbers"] == wanted:
         return _stock(params)(lhs, rhs)
 
+    shape = jax.eval_shape(_stock(params), lhs, rhs).shape
+    size, window = [shape[a] for a in result[2:]], [rhs.shape[a] for a in weights[2:]]
+    steps = params["feature_group_count"], params["batch_group_count"], *params["lhs_dilation"]
+    few = 0 < math.prod(size) <= min(_MAX_PATCHES, math.prod(window))
+    if few and set(steps) == {1} and lhs.size and rhs.size:
+        return _weight_gradient(lhs, rhs, size, params)
+
     def move(x: jax.Array, source: Sequence[int], target: Sequence[int]) -> jax.Array:
         return jnp.moveaxis(x, source, target)
 
@@ -64,13 +74,46 @@ def _on_cpu(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
     return move(lax.optimization_barrier(out), wanted.out_spec, result)
 
 
-def _transpose(side: int, cotangent: jax.Array, *operands: Any, **params: Any) -> jax.Array:
-    def pull_back(cotangent: jax.Array, known: jax.Array) -> jax.Array:
-        arguments = [operands[0], known] if side == 0 else [known, operands[1]]
-        rule = ad.get_primitive_transpose(conv_general_dilated_p)
-        return rule(cotangent, *arguments, **params)[side]
+def _weight_gradient(lhs: jax.Array, rhs: jax.Array, size: Sequence[int], params: Any) -> jax.Array:
+    """A convolution with a few outputs and a huge window, as one product with those few patches."""
+    images, weights, result = params["dimension_numbers"]
+    # The gradient of channels-last images has their channels as its batch, so this moves nothing.
+    lhs = lhs.transpose(*images[1:], images[0])
+    rhs = rhs.transpose(*weights[1:], weights[0])
+    pads = [(0, 0, 0), *((*sides, 0) for sides in params["padding"]), (0, 0, 0)]
+    lhs = lax.pad(lhs, jnp.zeros((), lhs.dtype), pads)
+    steps = (1, *params["rhs_dilation"], 1)
+    views = []
+    for place in itertools.product(*map(range, size)):
+        start = [0, *(i * step for i, step in zip(place, params["window_strides"], strict=True)), 0]
+        shape = (*rhs.shape[:-1], lhs.shape[-1])
+        stop = [a + (n - 1) * step + 1 for a, n, step in zip(start, shape, steps, strict=True)]
+        views.append(lax.slice(lhs, start, stop, steps))
+    rhs = rhs.reshape(-1, rhs.shape[-1])
+    out = jnp.matmul(
+        jnp.concatenate(views, -1).reshape(len(rhs), -1).T,
+        rhs,
+        precision=params["precision"],
+        preferred_element_type=params["preferred_element_type"],
+    )
+    out = out.reshape(*size, lhs.shape[-1], rhs.shape[-1])
+    return jnp.moveaxis(out, range(out.ndim), (*result[2:], *result[:2]))
 
-    return fast_convolutions(pull_back)(cotangent, operands[1 - side])
+
+def _transpose(cotangent: Any, lhs: Any, rhs: Any, **params: Any) -> list[Any]:
+    if isinstance(cotangent, ad.Zero):
+        return [None, None]
+    for_lhs = ad.is_undefined_primal(lhs)
+    linear, known = (lhs, rhs) if for_lhs else (rhs, lhs)
+
+    def pull_back(cotangent: jax.Array, known: jax.Array) -> jax.Array:
+        def convolve(x: jax.Array) -> jax.Array:
+            return _stock(params)(x, known) if for_lhs else _stock(params)(known, x)
+
+        return jax.linear_transpose(convolve, ad.zeros_like_aval(linear.aval))(cotangent)[0]
+
+    result = fast_convolutions(pull_back)(cotangent, known)
+    return [result, None] if for_lhs else [None, result]
 
 
 def _batch(operands: Sequence[jax.Array], axes: Sequence[Any], **params: Any) -> tuple[Any, int]:
@@ -79,7 +122,12 @@ def _batch(operands: Sequence[jax.Array], axes: Sequence[Any], **params: Any) ->
 
 _conv_p.def_impl(lambda lhs, rhs, **params: _stock(params)(lhs, rhs))
 _conv_p.def_effectful_abstract_eval(conv_general_dilated_p.abstract_eval)
-ad.defbilinear(_conv_p, functools.partial(_transpose, 0), functools.partial(_transpose, 1))
+ad.defjvp(
+    _conv_p,
+    lambda tangent, lhs, rhs, **params: _conv_p.bind(tangent, rhs, **params),
+    lambda tangent, lhs, rhs, **params: _conv_p.bind(lhs, tangent, **params),
+)
+ad.primitive_transposes[_conv_p] = _transpose
 batching.primitive_batchers[_conv_p] = _batch
 mlir.register_lowering(_conv_p, mlir.lower_fun(_conv_p.impl, multiple_results=False))
 mlir.register_lowering(_conv_p, mlir.lower_fun(_on_cpu, multiple_results=False), platform="cpu")

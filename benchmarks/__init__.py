@@ -1,0 +1,1 @@
+"""jtrain beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,5 @@
+import sys
+
+from jtrain.demo.cli import main
+
+sys.exit(main())

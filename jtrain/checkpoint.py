@@ -1,0 +1,268 @@
+"""Saving and restoring a `TrainState`, with orbax.
+
+A checkpoint is the folder `directory/<step>`. Orbax stores the leaves in `arrays`, numbered in
+tree order, and beside them a JSON `manifest`: the format version, the caller's settings, and each
+leaf's path, shape, dtype and CRC-32. It writes under another name and renames when all is there.
+"""
+
+import contextlib
+import logging
+import os
+import shutil
+import warnings
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jtrain._core.checks import check_alive, check_int
+from jtrain._core.extras import need
+from jtrain._core.tree import dtype_of, is_key, named_leaves, on_host
+from jtrain.train.step import TrainState
+
+__all__ = ["restore", "save"]
+
+_FORMAT = 1
+
+
+def save(
+    directory: str | os.PathLike[str],
+    train_state: TrainState,
+    *,
+    keep: int | None = 3,
+    settings: Mapping[str, Any] | None = None,
+) -> None:
+    """Stores the state under its step; it is complete and durable on return.
+
+    With several processes, all must call this, and see the same `directory`. No checkpoint is ever
+    overwritten: saving the same state again does nothing, and another state is refused if the
+    directory holds its step or a later one.
+
+    Args:
+      directory: made if need be.
+      train_state: the whole state. Lazy tables need not be settled.
+      keep: how many of the latest checkpoints stay; None keeps all.
+      settings: JSON values that a run must share to resume, such as its seed; see `restore`.
+    """
+    _check_state("train_state", train_state)
+    check_alive(train_state, "train_state")
+    keep = None if keep is None else check_int("keep", keep)
+    ocp, root = _orbax(), Path(directory).expanduser().resolve()
+    leaves = named_leaves(train_state, "train_state")
+    arrays = [on_host(leaf) for _, leaf in leaves]
+    manifest = {
+        "format": _FORMAT,
+        "settings": dict(settings or {}),
+        "leaves": [
+            {"path": path, **_kind(leaf), "crc32": _checksum(array)}
+            for (path, leaf), array in zip(leaves, arrays, strict=True)
+        ],
+    }
+    step, earlier = int(on_host(train_state.step).flat[0]), _steps(root)
+    if earlier and earlier[-1] >= step:
+        if step in earlier and _manifest(root, step)["leaves"] == manifest["leaves"]:
+            return
+        raise FileExistsError(
+            f"{root} holds a checkpoint of step {earlier[-1]}, which would hide or be replaced by "
+            f"this one of step {step}. Restore it, move it away, or save to another directory."
+        )
+
+    _wait_for_all()
+    # Orbax refuses arrays without elements; the manifest describes them in full.
+    stored = {str(index): array for index, array in enumerate(arrays) if array.size}
+    items = {"arrays": ocp.args.PyTreeSave(stored), "manifest": ocp.args.JsonSave(manifest)}
+    with _checkpointer() as checkpointer:
+        checkpointer.save(root / str(step), ocp.args.Composite(**items))
+    if jax.process_index() == 0:
+        _flush([*(root / str(step)).rglob("*"), root / str(step), root, root.parent])
+        _prune(root, [] if keep is None else [*earlier, step][:-keep])
+    _wait_for_all()
+
+
+def restore(
+    directory: str | os.PathLike[str],
+    like: TrainState,
+    *,
+    step: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> TrainState:
+    """Reads a checkpoint, on any number of devices and hosts. It changes no file.
+
+    Args:
+      directory: as given to `save`.
+      like: a state of the same model and optimizer, from `train_init`. The result is placed as it.
+      step: by default, the latest.
+      settings: must equal those of the same names that were saved.
+
+    Raises:
+      FileNotFoundError: if there is no such checkpoint.
+      ValueError: if it is damaged, or of another model or other settings.
+    """
+    _check_state("like", like)
+    root = Path(directory).expanduser().resolve()
+    steps = _steps(root)
+    if not steps or (step is not None and step not in steps):
+        which = "" if step is None else f" of step {step}; it has the steps {steps}"
+        raise FileNotFoundError(f"{root} holds no checkpoint{which}.")
+    step = steps[-1] if step is None else int(step)
+    manifest, name = _manifest(root, step), f"The checkpoint of step {step} in {root}"
+    for key, value in (settings or {}).items():
+        if (saved := manifest["settings"].get(key)) != value:
+            raise ValueError(
+                f"{name} was made with {key} {saved!r}, not {value!r}. Use the same, or another "
+                "directory."
+            )
+    wanted = dict(named_leaves(like, "train_state"))
+    entries = {entry["path"]: (index, entry) for index, entry in enumerate(manifest["leaves"])}
+    for path in [*wanted, *entries]:
+        has = _describe(entries[path][1]) if path in entries else "absent"
+        needs = _describe(_kind(wanted[path])) if path in wanted else "absent"
+        if has != needs:
+            raise ValueError(
+                f"{name} is of another model or optimizer: {path} is {has} there, and {needs} here."
+            )
+    arrays = _read(root, step, list(entries.values()))
+    leaves = [_placed(arrays[path], leaf) for path, leaf in wanted.items()]
+    return jax.tree.structure(like).unflatten(leaves)
+
+
+def _check_state(name: str, state: Any) -> None:
+    if not isinstance(state, TrainState):
+        raise TypeError(f"{name} must be a TrainState from train_init, got {type(state).__name__}.")
+
+
+def _orbax() -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # Its own, on the newest jax.
+        return need("orbax.checkpoint", "checkpoint")
+
+
+@contextlib.contextmanager
+def _checkpointer() -> Iterator[Any]:
+    ocp = _orbax()
+    # One folder for each leaf, so that damage has a name.
+    arrays = ocp.PyTreeCheckpointHandler(use_ocdbt=False)
+    registry = ocp.handlers.create_default_handler_registry(
+        arrays=arrays, manifest=ocp.JsonCheckpointHandler()
+    )
+
+    def relevant(record: logging.LogRecord) -> bool:
+        return "Skipping merge of OCDBT" not in str(record.msg)  # Logged at every such save.
+
+    logging.getLogger("absl").addFilter(relevant)
+    try:
+        with ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=registry)) as opened:
+            yield opened
+    finally:
+        logging.getLogger("absl").removeFilter(relevant)
+
+
+def _steps(root: Path) -> list[int]:
+    names = [path.name for path in root.glob("*") if path.is_dir()]
+    return sorted(int(name) for name in names if name.isdecimal() and name == str(int(name)))
+
+
+def _kind(leaf: Any) -> dict[str, Any]:
+    return {
+        "shape": list(np.shape(leaf)),
+        "dtype": str(leaf.dtype if is_key(leaf) else dtype_of(leaf)),
+    }
+
+
+def _describe(kind: dict[str, Any]) -> str:
+    return f"{kind['dtype']}{kind['shape']}"
+
+
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(np.ravel(array).view(np.uint8).data)
+
+
+def _damaged(root: Path, step: int, what: str) -> ValueError:
+    return ValueError(
+        f"The checkpoint of step {step} in {root} is damaged: {what}. Restore an earlier step, or "
+        f"move {root / str(step)} away."
+    )
+
+
+def _manifest(root: Path, step: int) -> dict[str, Any]:
+    handler = _orbax().JsonCheckpointHandler()
+    try:
+        manifest = handler.restore(
+            need("etils.epath", "checkpoint").Path(root, str(step), "manifest")
+        )
+        version = manifest["format"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise _damaged(root, step, "its manifest cannot be read") from error
+    if version != _FORMAT:
+        raise ValueError(
+            f"The checkpoint of step {step} in {root} has format {version}, but this jtrain reads "
+            f"format {_FORMAT}. Upgrade jtrain."
+        )
+    return manifest
+
+
+def _read(root: Path, step: int, entries: list[tuple[int, Any]]) -> dict[str, np.ndarray]:
+    """Reads the leaves by path, and checks each against the manifest."""
+    ocp = _orbax()
+    stored = {str(index): entry for index, entry in entries if 0 not in entry["shape"]}
+
+    def load(names: list[str]) -> dict[str, np.ndarray]:
+        options = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names}
+        wanted = ocp.args.PyTreeRestore(dict.fromkeys(names, 0), options, partial_restore=True)
+        with _checkpointer() as checkpointer:
+            return checkpointer.restore(root / str(step), ocp.args.Composite(arrays=wanted)).arrays
+
+    # Orbax raises plain `Exception`s, which do not say which leaf it was.
+    try:
+        arrays = load(list(stored))
+    except Exception:
+        for name, entry in stored.items():
+            try:
+                load([name])
+            except Exception as error:
+                raise _damaged(root, step, f"{entry['path']} cannot be read") from error
+        raise
+    for name, entry in stored.items():
+        if _checksum(arrays[name]) != entry["crc32"]:
+            raise _damaged(root, step, f"{entry['path']} does not match its checksum")
+    return {
+        entry["path"]: arrays[str(index)] if str(index) in stored else np.zeros(entry["shape"])
+        for index, entry in entries
+    }
+
+
+def _placed(array: np.ndarray, like: Any) -> jax.Array:
+    if is_key(like):
+        data = _placed(array, jax.random.key_data(like))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(like))
+    array, sharding = np.asarray(array, dtype_of(like)), getattr(like, "sharding", None)
+    if sharding is None or not getattr(like, "committed", True):
+        return jax.numpy.array(array)
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index].copy())
+
+
+def _flush(paths: list[Path]) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _prune(root: Path, steps: list[int]) -> None:
+    """Deletes old steps, and what interrupted saves left. A kill leaves no half of a step."""
+    suffix = ".orbax-checkpoint-tmp"
+    for step in steps:
+        (root / str(step)).rename(root / f"{step}{suffix}-old")
+    for path in root.glob(f"[0-9]*{suffix}*"):
+        shutil.rmtree(path)
+
+
+def _wait_for_all() -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices("jtrain.checkpoint")

@@ -1,0 +1,1 @@
+"""`python -m jtrain`: a small image classifier, written with the public interface only."""
