@@ -16,8 +16,9 @@ from jtrain.nn.conv import conv2d, im2col, max_pool
 from jtrain.nn.lookup import lookup
 from jtrain.optim.accumulate import accumulate, has_updated
 from jtrain.optim.clip import clip_gradients
-from jtrain.optim.controls import restart, set_hyperparams, settle, status
+from jtrain.optim.controls import restart, set_hyperparams, status
 from jtrain.optim.momentum import MomentumState, momentum, momentum_init, momentum_update
+from jtrain.optim.settle import settle
 from jtrain.optim.track import track_grad_stats
 from jtrain.optim.trainer import momentum_sgd
 from jtrain.optim.updates import apply_updates, densify

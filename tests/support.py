@@ -58,7 +58,7 @@ def spread(runner, devices, fn, shared, batch):
     if runner == "jit":
         return jax.jit(lambda shared, batch: fn(shared, batch, None))(shared, batch)
     if runner in ("pmap", "vmap"):
-        stacked = jax.tree.map(lambda x: x.reshape(devices, -1, *x.shape[1:]), batch)
+        stacked = jax.tree.map(lambda x: np.asarray(x).reshape(devices, -1, *x.shape[1:]), batch)
         mapped = getattr(jax, runner)(
             lambda s, b: fn(s, b, "data"), axis_name="data", in_axes=(None, 0)
         )

@@ -48,40 +48,47 @@ def _stock(params: dict[str, Any]) -> Callable[..., jax.Array]:
 
 def _on_cpu(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
     images, weights, result = params["dimension_numbers"]
-    last, spatial = lhs.ndim - 1, tuple(range(1, lhs.ndim - 1))
-    channels_last = (0, last, *spatial)
-    wanted = lax.ConvDimensionNumbers(
-        channels_last, (last, last - 1, *range(last - 1)), channels_last
-    )
-    if params["dimension_numbers"] == wanted:
-        return _stock(params)(lhs, rhs)
-
+    if not (lhs.size and rhs.size) or any(any(jax.typeof(x).sharding.spec) for x in (lhs, rhs)):
+        return _stock(params)(lhs, rhs)  # Operands on an Explicit mesh are the compiler's to cut.
     shape = jax.eval_shape(_stock(params), lhs, rhs).shape
-    size, window = [shape[a] for a in result[2:]], [rhs.shape[a] for a in weights[2:]]
-    steps = params["feature_group_count"], params["batch_group_count"], *params["lhs_dilation"]
-    few = 0 < math.prod(size) <= min(_MAX_PATCHES, math.prod(window))
-    if few and set(steps) == {1} and lhs.size and rhs.size:
-        return _weight_gradient(lhs, rhs, size, params)
+    size, window = [shape[a] for a in result[2:]], math.prod(rhs.shape[a] for a in weights[2:])
+    grouped = params["feature_group_count"] * params["batch_group_count"] > 1
+    if not grouped and 0 < math.prod(size) <= _MAX_PATCHES < window:
+        return _weight_gradient(*_padded(lhs, params), rhs, size)
+    if math.prod(lhs.shape[a] for a in images[2:]) < window:
+        # XLA would swap the operands, and with them the layouts.
+        lhs, params = _padded(lhs, params)
 
-    def move(x: jax.Array, source: Sequence[int], target: Sequence[int]) -> jax.Array:
-        return jnp.moveaxis(x, source, target)
-
+    last = lhs.ndim - 1
+    channels_last, kernel = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
+    fast = lax.ConvDimensionNumbers(channels_last, kernel, channels_last)
     # The barriers keep XLA from folding the transposes back into the convolution.
     lhs, rhs = lax.optimization_barrier(
-        (move(lhs, images, wanted.lhs_spec), move(rhs, weights, wanted.rhs_spec))
+        (jnp.moveaxis(lhs, images, channels_last), jnp.moveaxis(rhs, weights, kernel))
     )
-    out = _stock({**params, "dimension_numbers": wanted, "out_sharding": None})(lhs, rhs)
-    return move(lax.optimization_barrier(out), wanted.out_spec, result)
+    out = _stock({**params, "dimension_numbers": fast, "out_sharding": None})(lhs, rhs)
+    return (
+        out
+        if result == channels_last
+        else jnp.moveaxis(lax.optimization_barrier(out), channels_last, result)
+    )
 
 
-def _weight_gradient(lhs: jax.Array, rhs: jax.Array, size: Sequence[int], params: Any) -> jax.Array:
+def _padded(lhs: jax.Array, params: dict[str, Any]) -> tuple[jax.Array, dict[str, Any]]:
+    """Pads and dilates the images, and returns the parameters of what is left to do."""
+    spatial, pads = params["dimension_numbers"].lhs_spec[2:], [(0, 0, 0)] * lhs.ndim
+    for axis, sides, gap in zip(spatial, params["padding"], params["lhs_dilation"], strict=True):
+        pads[axis] = (*sides, gap - 1)
+    rest = {"padding": ((0, 0),) * len(spatial), "lhs_dilation": (1,) * len(spatial)}
+    return lax.pad(lhs, jnp.zeros((), lhs.dtype), pads), params | rest
+
+
+def _weight_gradient(lhs: jax.Array, params: Any, rhs: jax.Array, size: Sequence[int]) -> jax.Array:
     """A convolution with a few outputs and a huge window, as one product with those few patches."""
     images, weights, result = params["dimension_numbers"]
     # The gradient of channels-last images has their channels as its batch, so this moves nothing.
     lhs = lhs.transpose(*images[1:], images[0])
     rhs = rhs.transpose(*weights[1:], weights[0])
-    pads = [(0, 0, 0), *((*sides, 0) for sides in params["padding"]), (0, 0, 0)]
-    lhs = lax.pad(lhs, jnp.zeros((), lhs.dtype), pads)
     steps = (1, *params["rhs_dilation"], 1)
     views = []
     for place in itertools.product(*map(range, size)):

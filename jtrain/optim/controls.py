@@ -1,6 +1,5 @@
 """Reading and steering jtrain's states, wherever they sit in an optax state."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,11 +9,10 @@ import optax
 from jax.typing import ArrayLike
 
 from jtrain._core.checks import check_number
-from jtrain._core.tree import PyTree, cast_like, find, named_leaves, replace
-from jtrain.optim import ledger as lazy_rows
+from jtrain._core.tree import find, replace
 from jtrain.optim.clip import ClipState, as_limit
-from jtrain.optim.ledger import Account
 from jtrain.optim.momentum import MomentumState, ScheduledMomentumState
+from jtrain.optim.settle import forget_velocity
 from jtrain.optim.trainer import MomentumSGDState
 
 # For each hyper-parameter: the state that holds it, its field there, and who makes that state.
@@ -72,9 +70,7 @@ def restart(opt_state: optax.OptState, learning_rate: ArrayLike | None = None) -
             return state._replace(velocity=jax.tree.map(jnp.zeros_like, state.velocity))
         if state.ledger is None:
             return state._replace(motion=stop(name, state.motion))
-        # Rows still owe the drift of their old velocity, so it stays, and is noted as spent.
-        spend = _each_replica(lambda ledger: lazy_rows.write_down(ledger, 0.0), state)
-        return state._replace(ledger=spend(state.ledger))
+        return forget_velocity(state)
 
     opt_state = replace(opt_state, kinds, stop)
     if learning_rate is None:
@@ -129,61 +125,3 @@ def _read(value: Any) -> Any:
         raise TypeError("status makes a string, so it cannot be traced. Call it outside jit.")
     local = value.addressable_data(0) if isinstance(value, jax.Array) else value
     return np.asarray(local).flat[0].item()
-
-
-def settle(params: PyTree, opt_state: optax.OptState) -> tuple[PyTree, optax.OptState]:
-    """Pays what the rows of lazy tables owe, so that `params` holds their true values.
-
-    This sweeps every table once. It changes no later result, and does nothing without
-    `momentum_sgd(lazy=True)`.
-    """
-    leaves = dict(named_leaves(params, ""))
-
-    def pay(name: str, state: MomentumSGDState) -> MomentumSGDState:
-        if state.ledger is None:
-            return state
-        own = {}
-        for path, velocity in named_leaves(state.motion.velocity, ""):
-            if np.shape(leaves.get(path, ())) != velocity.shape or path not in leaves:
-                raise ValueError(
-                    f"opt_state expects params{path} of shape {velocity.shape}. Pass the "
-                    "parameters that it was made for."
-                )
-            own[path] = leaves[path]
-        own, state = _each_replica(_settled, state)(own, state)
-        leaves.update(own)
-        return state
-
-    opt_state = replace(opt_state, MomentumSGDState, pay)
-    return jax.tree.structure(params).unflatten(leaves.values()), opt_state
-
-
-@jax.jit
-def _settled(params: dict[str, Any], state: Any) -> tuple[dict[str, Any], MomentumSGDState]:
-    ledger, velocities, settled = state.ledger, dict(named_leaves(state.motion.velocity, "")), {}
-    for path, account in find(ledger.accounts, Account).items():
-        stored = params[path], velocities[path]
-        if jnp.issubdtype(stored[1].dtype, jnp.inexact):
-            stored = cast_like(lazy_rows.catch_up(ledger, account, *stored), stored)
-        settled[path], velocities[path] = stored
-    velocity = jax.tree.structure(state.motion.velocity).unflatten(velocities.values())
-    accounts = replace(ledger.accounts, Account, lambda _, old: lazy_rows.paid(old, ledger.clock))
-    return settled, state._replace(
-        motion=state.motion._replace(velocity=velocity), ledger=ledger._replace(accounts=accounts)
-    )
-
-
-def true_rows(opt_state: optax.OptState, path: str, table: jax.Array, ids: jax.Array) -> Any:
-    """Returns the rows `ids` of the parameter at `path` as `settle` would leave them, if lazy."""
-    for state in find(opt_state, MomentumSGDState).values():
-        if state.ledger is not None and path in (accounts := find(state.ledger.accounts, Account)):
-            velocity = dict(named_leaves(state.motion.velocity, ""))[path]
-            return lazy_rows.catch_up(state.ledger, accounts[path], table, velocity, ids)[0]
-    return None
-
-
-def _each_replica(fn: Callable[..., Any], state: MomentumSGDState) -> Callable[..., Any]:
-    """Maps `fn` over the leading axes that `state` has if it is replicated for pmap."""
-    for _ in range(np.ndim(state.skipped)):
-        fn = jax.vmap(fn)
-    return fn

@@ -13,7 +13,7 @@ from jtrain._core.batch import Batch, batch_size, pad
 from jtrain._core.collectives import AxisName
 from jtrain._core.tree import PyTree, is_float, widen
 from jtrain.nn.lookup import ListedRows
-from jtrain.optim.controls import true_rows
+from jtrain.optim.settle import true_rows
 from jtrain.train.pieces import fill, filler
 
 

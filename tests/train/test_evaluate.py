@@ -1,0 +1,82 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jtrain as jt
+from tests.support import assert_close, assert_same, mesh_of
+
+X = np.random.default_rng(0).normal(1000, 2, size=(23, 2))
+
+
+def loss(params, state, batch, training):
+    y, first = jt.batchnorm_apply(
+        params, state["first"], batch.data, training=training, mask=batch.mask, unbiased=True
+    )
+    y, frozen = jt.batchnorm_apply(params, state["frozen"], y, training=False, mask=batch.mask)
+    new = {"first": first, "frozen": frozen, "calls": state["calls"] + 1}
+    return jt.Loss(y, batch.data > 1000, new if training else None, {"x": batch.data[:, 0]})
+
+
+def setup():
+    params, layer = jt.batchnorm_init(2, dtype=float)
+    return params, {"first": layer, "frozen": layer, "calls": jnp.zeros(())}
+
+
+@pytest.mark.parametrize("mesh", [None, mesh_of(4), mesh_of(3, explicit=True)])
+def test_each_example_counts_once_and_nothing_compiles_twice(x64, mesh):
+    (params, state), traces = setup(), []
+
+    def counted(*args, training):
+        traces.append(training)
+        return loss(*args, training=training)
+
+    test_loss, train_loss = (functools.partial(counted, training=t) for t in (False, True))
+    for seed in range(2):
+        traces.clear()
+        batches = jt.DistributedDataset(X).batches(5, seed=seed, mesh=mesh)
+        got = jt.evaluate(test_loss, params, state, batches, mesh=mesh)
+        assert_close(
+            got,
+            jt.Evaluation(X[X > 1000].mean() / (1 + 1e-5), (X > 1000).sum(), {"x": X[:, 0].mean()}),
+        )
+        new = jt.recalibrate(train_loss, params, state, batches, mesh=mesh)
+        assert_close(new, {**state, "first": jt.BatchNormState(X.mean(0), X.var(0, ddof=1))})
+    assert not traces
+
+
+def test_plain_ragged_batches_and_none_at_all(x64):
+    got = jt.evaluate(lambda p, s, b: b.data, None, None, [X[:2], X[2:2], X[2:]], mesh=mesh_of(4))
+    assert_close(got.loss, X.mean())
+    assert_same(jt.evaluate(loss, None, None, []), jt.Evaluation(0, 0, None))
+    assert_same(jt.recalibrate(loss, *setup(), []), setup()[1])
+
+
+def test_counts_stay_exact_past_two_to_the_24():
+    batches = [np.array([2.0**24])] + [np.ones(1)] * 100
+    assert (
+        jt.evaluate(lambda p, s, b: jt.Loss(b.data, b.data), None, None, batches).weight
+        == 2**24 + 100
+    )
+
+
+def test_mistakes_are_named(x64):
+    with pytest.raises(ValueError, match=r"state\['first'\] is in training"):
+        jt.evaluate(functools.partial(loss, training=True), *setup(), [X])
+    with pytest.raises(ValueError, match="no batch norm in training"):
+        jt.recalibrate(lambda p, s, b: jt.Loss(b.data, state=s), *setup(), [X])
+    with pytest.raises(TypeError, match="iterable of batches"):
+        jt.evaluate(loss, *setup(), jt.Batch(X))
+
+
+def test_recalibrate_gives_keys_to_dropout():
+    def loss_fn(params, state, batch):
+        x = jax.vmap(lambda key: jax.random.normal(key, (1,)))(batch.keys)
+        return jt.Loss(batch.data, state=jt.batchnorm_apply(params, state, 3 * x, training=True)[1])
+
+    new = jt.recalibrate(
+        loss_fn, *jt.batchnorm_init(1), [np.zeros(2000)] * 2, key=jax.random.key(0)
+    )
+    assert float(new.var[0]) == pytest.approx(9, rel=0.1)
