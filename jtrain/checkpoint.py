@@ -6,6 +6,7 @@ leaf's path, shape, dtype and CRC-32. It writes under another name and renames w
 """
 
 import contextlib
+import json
 import logging
 import os
 import shutil
@@ -21,7 +22,8 @@ from jax.experimental import multihost_utils
 
 from jtrain._core.checks import check_alive, check_int
 from jtrain._core.extras import need
-from jtrain._core.tree import dtype_of, is_key, named_leaves, on_host
+from jtrain._core.host import from_host, to_host
+from jtrain._core.tree import dtype_of, is_key, named_leaves
 from jtrain.train.step import TrainState
 
 __all__ = ["restore", "save"]
@@ -53,16 +55,16 @@ def save(
     keep = None if keep is None else check_int("keep", keep)
     ocp, root = _orbax(), Path(directory).expanduser().resolve()
     leaves = named_leaves(train_state, "train_state")
-    arrays = [on_host(leaf) for _, leaf in leaves]
+    arrays = [to_host(leaf) for _, leaf in leaves]
     manifest = {
         "format": _FORMAT,
-        "settings": dict(settings or {}),
+        "settings": _as_json(settings),
         "leaves": [
             {"path": path, **_kind(leaf), "crc32": _checksum(array)}
             for (path, leaf), array in zip(leaves, arrays, strict=True)
         ],
     }
-    step, earlier = int(on_host(train_state.step).flat[0]), _steps(root)
+    step, earlier = int(to_host(train_state.step).flat[0]), _steps(root)
     if earlier and earlier[-1] >= step:
         if step in earlier and _manifest(root, step)["leaves"] == manifest["leaves"]:
             return
@@ -75,8 +77,12 @@ def save(
     # Orbax refuses arrays without elements; the manifest describes them in full.
     stored = {str(index): array for index, array in enumerate(arrays) if array.size}
     items = {"arrays": ocp.args.PyTreeSave(stored), "manifest": ocp.args.JsonSave(manifest)}
-    with _checkpointer() as checkpointer:
-        checkpointer.save(root / str(step), ocp.args.Composite(**items))
+    try:
+        with _checkpointer() as checkpointer:
+            checkpointer.save(root / str(step), ocp.args.Composite(**items))
+    except ValueError as error:  # How orbax's storage layer reports a full disk.
+        cause = str(error).split(" [source locations")[0]
+        raise OSError(f"Could not save step {step} in {root}: {cause}") from error
     if jax.process_index() == 0:
         _flush([*(root / str(step)).rglob("*"), root / str(step), root, root.parent])
         _prune(root, [] if keep is None else [*earlier, step][:-keep])
@@ -110,7 +116,7 @@ def restore(
         raise FileNotFoundError(f"{root} holds no checkpoint{which}.")
     step = steps[-1] if step is None else int(step)
     manifest, name = _manifest(root, step), f"The checkpoint of step {step} in {root}"
-    for key, value in (settings or {}).items():
+    for key, value in _as_json(settings).items():
         if (saved := manifest["settings"].get(key)) != value:
             raise ValueError(
                 f"{name} was made with {key} {saved!r}, not {value!r}. Use the same, or another "
@@ -126,13 +132,17 @@ def restore(
                 f"{name} is of another model or optimizer: {path} is {has} there, and {needs} here."
             )
     arrays = _read(root, step, list(entries.values()))
-    leaves = [_placed(arrays[path], leaf) for path, leaf in wanted.items()]
+    leaves = [from_host(arrays[path], leaf, _sharding(leaf)) for path, leaf in wanted.items()]
     return jax.tree.structure(like).unflatten(leaves)
 
 
 def _check_state(name: str, state: Any) -> None:
     if not isinstance(state, TrainState):
         raise TypeError(f"{name} must be a TrainState from train_init, got {type(state).__name__}.")
+
+
+def _as_json(settings: Mapping[str, Any] | None) -> dict[str, Any]:
+    return json.loads(json.dumps(dict(settings or {})))
 
 
 def _orbax() -> Any:
@@ -189,11 +199,8 @@ def _damaged(root: Path, step: int, what: str) -> ValueError:
 
 
 def _manifest(root: Path, step: int) -> dict[str, Any]:
-    handler = _orbax().JsonCheckpointHandler()
     try:
-        manifest = handler.restore(
-            need("etils.epath", "checkpoint").Path(root, str(step), "manifest")
-        )
+        manifest = json.loads((root / str(step) / "manifest" / "metadata").read_bytes())
         version = manifest["format"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise _damaged(root, step, "its manifest cannot be read") from error
@@ -235,14 +242,8 @@ def _read(root: Path, step: int, entries: list[tuple[int, Any]]) -> dict[str, np
     }
 
 
-def _placed(array: np.ndarray, like: Any) -> jax.Array:
-    if is_key(like):
-        data = _placed(array, jax.random.key_data(like))
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(like))
-    array, sharding = np.asarray(array, dtype_of(like)), getattr(like, "sharding", None)
-    if sharding is None or not getattr(like, "committed", True):
-        return jax.numpy.array(array)
-    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index].copy())
+def _sharding(like: Any) -> Any:
+    return getattr(like, "sharding", None) if getattr(like, "committed", True) else None
 
 
 def _flush(paths: list[Path]) -> None:

@@ -1,6 +1,11 @@
 """Shared by the tests: comparisons, plain reference code, and ways to spread a batch."""
 
+import contextlib
 import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +14,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jtrain as jt
+
+ROOT = Path(__file__).parent.parent
 
 
 def assert_close(got, want, tol=1e-9):
@@ -58,6 +65,7 @@ def spread(runner, devices, fn, shared, batch):
     if runner == "jit":
         return jax.jit(lambda shared, batch: fn(shared, batch, None))(shared, batch)
     if runner in ("pmap", "vmap"):
+        shared = 0 if shared is None else shared  # pmap misreads in_axes beside a None argument.
         stacked = jax.tree.map(lambda x: np.asarray(x).reshape(devices, -1, *x.shape[1:]), batch)
         mapped = getattr(jax, runner)(
             lambda s, b: fn(s, b, "data"), axis_name="data", in_axes=(None, 0)
@@ -101,3 +109,22 @@ def collectives(compiled):
 
 def temporary_bytes(step, *args):
     return step.lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+@contextlib.contextmanager
+def running(*commands):
+    """Starts Python once for each list of arguments, and leaves none of them behind."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with contextlib.ExitStack() as stack:
+        started = []
+        for command in commands:
+            process = subprocess.Popen([sys.executable, *map(str, command)], cwd=ROOT, **pipes)
+            started.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        yield started

@@ -24,7 +24,7 @@ def descend(optimizer, grads, **last):
 
 
 def normalise(values, mask=None, **options):
-    x = jnp.asarray(values, jnp.float32).reshape(-1, 1)
+    x = jnp.asarray(values, jnp.float32)[:, None]
     return jt.batchnorm_apply(
         *jt.batchnorm_init(1), x, training=True, mask=mask, output_mean_var=True, **options
     )

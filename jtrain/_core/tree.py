@@ -6,7 +6,6 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.typing import ArrayLike, DTypeLike
 
 PyTree: TypeAlias = Any
@@ -100,11 +99,3 @@ def replace(tree: PyTree, kind: type[T], fn: Callable[[str, T], Any], root: str 
 def unzip(structure: Any, rows: list[tuple[Any, ...]], width: int) -> tuple[PyTree, ...]:
     """Turns one tuple per leaf into a tuple of `width` trees."""
     return tuple(structure.unflatten([row[i] for row in rows]) for i in range(width))
-
-
-def on_host(leaf: Any) -> np.ndarray:
-    """Returns a whole array in NumPy, or a key's data. All hosts must call it if they share it."""
-    leaf = jax.random.key_data(leaf) if is_key(leaf) else leaf
-    if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
-        return multihost_utils.process_allgather(leaf, tiled=True)
-    return np.asarray(leaf)

@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import os
 import signal
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +22,9 @@ def connect(options: argparse.Namespace) -> Mesh:
     if options.devices:
         jax.config.update("jax_num_cpu_devices", options.devices)
     if options.coordinator:
+        # Gloo greets on standard output, which is for results: send it to standard error.
+        sys.stdout = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)
         # With this service on, SIGTERM would not reach the handler below.
         jax.config.update("jax_enable_preemption_service", False)
         jax.distributed.initialize(

@@ -4,7 +4,7 @@ A step without a gradient is linear in a row's parameters and velocity:
 `v' = mu*v` and `p' = (1 - decay)*(p + drift*v)`. It does not depend on the learning rate, which
 is inside the velocity. Any number of such steps is again linear, `p' = a*p + b*v` and `v' = c*v`,
 with a closed form while the three terms stay the same. When they change, each row's `(a, b, c)`
-so far is written down, and the count starts again.
+so far is written down, and counting goes on from there.
 """
 
 from typing import Any, NamedTuple
@@ -18,21 +18,29 @@ from jtrain._core.tree import PyTree, dtype_of, expand, wide_dtype, widen
 from jtrain.optim.setting import as_real, counter
 
 _NOTHING_OWED = (1.0, 0.0, 1.0)
-# The count starts again well before it could overflow.
-_LONGEST_COUNT = 2**30
+# Accounts are rewritten in place, so many rows at a time.
+_BLOCK = 4096
 
 
 class Account(NamedTuple):
-    """For each row of one leaf: `(a, b, c)` as written down, and the step that they hold at."""
+    """For each row of one leaf: `(a, b, c)` as written down, and the step it last paid at."""
 
     owed: jax.Array
     since: jax.Array
 
 
 class Ledger(NamedTuple):
-    """The steps since the count started, their `(decay, mu, drift)`, and an account a leaf."""
+    """What all rows owe.
+
+    Attributes:
+      clock: the steps so far.
+      written: the step at which the accounts were last written down.
+      terms: `(decay, mu, drift)` of the steps since then.
+      accounts: one for each leaf of the parameters.
+    """
 
     clock: jax.Array
+    written: jax.Array
     terms: jax.Array
     accounts: PyTree
 
@@ -49,12 +57,14 @@ def open_ledger(params: PyTree) -> Ledger:
         nothing = jnp.array(_NOTHING_OWED, jnp.finfo(wide_dtype(dtype_of(leaf))).dtype)
         return Account(jnp.broadcast_to(nothing, (*length, 3)), jnp.zeros(length, jnp.int32))
 
-    return Ledger(counter(), jnp.array([0.0, 1.0, 0.0], float), jax.tree.map(account, params))
+    return Ledger(
+        counter(), counter(), jnp.array([0.0, 1.0, 0.0], float), jax.tree.map(account, params)
+    )
 
 
 def owed_now(ledger: Ledger, account: Account) -> jax.Array:
     """Returns each row's `(a, b, c)` at the present step."""
-    steps = (ledger.clock - account.since).astype(account.owed.dtype)
+    steps = (ledger.clock - jnp.maximum(account.since, ledger.written)).astype(account.owed.dtype)
     decay, mu, drift = ledger.terms
     # The floor stands in for the logarithm of zero.
     log_keep, log_mu = jnp.maximum(jnp.log1p(-decay), -1e4), jnp.maximum(jnp.log(mu), -1e4)
@@ -73,43 +83,65 @@ def owed_now(ledger: Ledger, account: Account) -> jax.Array:
 
 
 def catch_up(
-    ledger: Ledger, account: Account, param: jax.Array, velocity: jax.Array, ids: Any = None
+    ledger: Ledger, account: Account, param: jax.Array, velocity: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the true parameters and velocity of the rows `ids`, or of all, in a wide dtype."""
-    if ids is not None:
-        account, param, velocity = jax.tree.map(
-            lambda x: rows.take(x, ids), (account, param, velocity)
-        )
+    """Returns the true parameters and velocity of some rows, in at least float32."""
     param, velocity = widen(param), widen(velocity)
     owed = jnp.unstack(owed_now(ledger, account), axis=-1)
     a, b, c = (expand(as_real(x, param), param.ndim) for x in owed)
     return a * param + b * velocity, c * velocity
 
 
-def paid(account: Account, step: jax.Array, ids: Any = None) -> Account:
-    """Notes that the rows `ids`, or all, owe nothing at `step`."""
-    nothing = jnp.array(_NOTHING_OWED, account.owed.dtype)
-    if ids is None:
-        owed = jnp.zeros_like(account.owed) + jnp.broadcast_to(nothing, account.owed.shape)
-        return Account(owed, jnp.full_like(account.since, step))
-    return Account(
-        account.owed.at[ids].set(nothing[None], mode="drop"),
-        account.since.at[ids].set(step, mode="drop"),
-    )
+def paid(account: Account, step: jax.Array) -> Account:
+    """Notes that no row owes anything at `step`."""
+    nothing = jnp.broadcast_to(jnp.array(_NOTHING_OWED, account.owed.dtype), account.owed.shape)
+    return Account(jnp.zeros_like(account.owed) + nothing, jnp.full_like(account.since, step))
+
+
+def withdraw(
+    account: Account, step: jax.Array, ids: jax.Array, go: jax.Array
+) -> tuple[Account, Account]:
+    """Returns the accounts of the rows `ids`, and all accounts with those rows paid at `step`."""
+
+    def swap(both: tuple[Account, Account]) -> tuple[Account, Account]:
+        listed = take(both[1], ids)
+        # Only a write that depends on the read is done in place.
+        cleared = Account(
+            paid(listed, step).owed + 0 * listed.owed, jnp.maximum(listed.since, step)
+        )
+        return listed, jax.tree.map(lambda x, y: x.at[ids].set(y, mode="drop"), both[1], cleared)
+
+    # In a loop of its own, or XLA would move the read to its users, and copy the accounts for them.
+    return when(go, swap, (jax.tree.map(jnp.zeros_like, take(account, ids)), account))
+
+
+def take(tree: PyTree, ids: jax.Array) -> PyTree:
+    return jax.tree.map(lambda leaf: rows.take(leaf, ids), tree)
 
 
 def write_down(ledger: Ledger, velocity_kept: float = 1.0) -> Ledger:
-    """Starts the count again. This reads one account a row, and no table."""
+    """Brings `owed` up to the present step. This reads one account a row, and no table."""
+
+    def now(account: Account) -> jax.Array:
+        return owed_now(ledger, account).at[..., 2].multiply(velocity_kept)
 
     def fold(account: Account) -> Account:
-        owed = owed_now(ledger, account).at[..., 2].multiply(velocity_kept)
-        return Account(owed, jnp.zeros_like(account.since))
+        size = account.since.size
+        if size <= _BLOCK:
+            return account._replace(owed=now(account))
+
+        def block(index: jax.Array, owed: jax.Array) -> jax.Array:
+            ids = index * _BLOCK + jnp.arange(_BLOCK)
+            part = take(Account(owed, account.since), ids)
+            return owed.at[ids].set(now(part), mode="drop")
+
+        return account._replace(owed=jax.lax.fori_loop(0, -(-size // _BLOCK), block, account.owed))
 
     accounts = jax.tree.map(fold, ledger.accounts, is_leaf=is_account)
-    return Ledger(jnp.zeros_like(ledger.clock), ledger.terms, accounts)
+    return ledger._replace(written=jnp.copy(ledger.clock), accounts=accounts)
 
 
 def with_terms(ledger: Ledger, terms: jax.Array, go: jax.Array) -> Ledger:
     """Prepares for a step with these terms, if it goes ahead."""
-    due = go & ((terms != ledger.terms).any() | (ledger.clock >= _LONGEST_COUNT))
-    return when(due, lambda ledger: write_down(ledger)._replace(terms=terms), ledger)
+    changed = go & (terms != ledger.terms).any()
+    return when(changed, lambda ledger: write_down(ledger)._replace(terms=terms), ledger)

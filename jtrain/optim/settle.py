@@ -62,7 +62,9 @@ def true_rows(opt_state: optax.OptState, path: str, table: jax.Array, ids: jax.A
     for state in find(opt_state, MomentumSGDState).values():
         if state.ledger is not None and path in (accounts := find(state.ledger.accounts, Account)):
             velocity = dict(named_leaves(state.motion.velocity, ""))[path]
-            return lazy_rows.catch_up(state.ledger, accounts[path], table, velocity, ids)[0]
+            return lazy_rows.catch_up(
+                state.ledger, *lazy_rows.take((accounts[path], table, velocity), ids)
+            )[0]
     return None
 
 

@@ -129,7 +129,7 @@ def momentum_sgd(
         results = [_step(rule, decay, ledger, *leaf) for leaf in leaves]
         updates, velocity, accounts = unzip(structure, results, 3)
         if ledger is not None:
-            ledger = Ledger(increment(ledger.clock, go), ledger.terms, accounts)
+            ledger = ledger._replace(clock=increment(ledger.clock, go), accounts=accounts)
         moving, skipped = moving._replace(velocity=velocity), increment(state.skipped, ~go)
         return updates, MomentumSGDState(clipping, moving, shrink, skipped, ledger)
 
@@ -163,18 +163,23 @@ def _lazy_step(
     param: jax.Array,
     account: Account,
 ) -> tuple[Any, jax.Array, Account]:
-    touched = rule.touched(grad) if rows.is_rows(grad) else None
-    ids, values = (None, grad) if touched is None else (touched.ids, touched.values)
-    true_param, true_velocity = lazy_rows.catch_up(ledger, account, param, velocity, ids)
-    update, moved = rule.step(values, true_velocity)
-    debt = true_param - (param if ids is None else rows.take(param, ids))
-    update = debt + _decayed(update, true_param, decay)
-    cleared = lazy_rows.paid(account, ledger.clock + 1, ids)
-    if ids is None:
-        velocity, account = select(rule.go, (moved, cleared), (velocity, account))
-        return jnp.where(rule.go, update, 0), velocity, account
-    velocity = velocity.at[ids].set(moved.astype(velocity.dtype), mode="drop")
-    return Rows(ids, update, grad.num_rows), velocity, cleared
+    def step(grad: Any, account: Account, param: Any, velocity: Any) -> tuple[Any, Any]:
+        true_param, true_velocity = lazy_rows.catch_up(ledger, account, param, velocity)
+        update, moved = rule.step(grad, true_velocity)
+        return true_param - param + _decayed(update, true_param, decay), moved.astype(
+            velocity.dtype
+        )
+
+    now = increment(ledger.clock)
+    if not rows.is_rows(grad):
+        update, moved = step(grad, account, param, velocity)
+        kept = jnp.zeros_like(update), velocity, account
+        return select(rule.go, (update, moved, lazy_rows.paid(account, now)), kept)
+    grad = rule.touched(grad)
+    listed, account = lazy_rows.withdraw(account, now, grad.ids, rule.go)
+    update, moved = step(grad.values, listed, *lazy_rows.take((param, velocity), grad.ids))
+    velocity = velocity.at[grad.ids].set(moved, mode="drop")
+    return Rows(grad.ids, update, grad.num_rows), velocity, account
 
 
 def _decayed(update: jax.Array, param: jax.Array, decay: jax.Array) -> jax.Array:

@@ -11,9 +11,10 @@ from jax.sharding import Mesh
 
 from jtrain._core.batch import Batch, as_batch, batch_size, pad
 from jtrain._core.checks import check_key
+from jtrain._core.host import from_host, to_host
 from jtrain._core.jaxprs import equations
 from jtrain._core.text import format_table
-from jtrain._core.tree import PyTree, dtype_of, find, is_float, is_key, named_leaves, on_host
+from jtrain._core.tree import PyTree, dtype_of, find, is_float, named_leaves
 from jtrain.nn.batchnorm import BatchNormState
 from jtrain.train.accumulate import Accumulated, accumulate_local
 from jtrain.train.devices import on_mesh
@@ -72,7 +73,9 @@ def check_split(
     """
     whole_split = checked_split(1, norm_over)
     check_key(key)
-    params, state, batch, key = jax.tree.map(_unplaced, (params, state, as_batch(batch), key))
+    params, state, batch, key = jax.tree.map(
+        lambda leaf: from_host(to_host(leaf), leaf), (params, state, as_batch(batch), key)
+    )
     size = batch_size(batch)
     if size < 2:
         raise ValueError(f"check_split needs a batch of two examples or more to cut, got {size}.")
@@ -81,19 +84,20 @@ def check_split(
         return accumulate_local(loss_fn, *shared, batch, split)
 
     run = jax.jit(on_mesh, static_argnums=(0, 1, 4))
-    arguments = (params, state, key), batch, whole_split
-    whole = run(local, None, *arguments)
-    program = list(equations(run.trace(local, None, *arguments).jaxpr.jaxpr))
-    nudged = run(local, None, (_nudged(params), state, key), batch, whole_split)
-    rounding = _rounding(program, _Row("", _differences(nudged, whole)))
+    nudged, jitters = _nudged(params), []
 
-    def compare(name: str, batch: Batch, split: Split, mesh: Mesh | None = None) -> _Row:
+    def result(batch: Batch, split: Split, mesh: Mesh | None = None) -> Accumulated:
+        both = [run(local, mesh, (p, state, key), batch, split) for p in (nudged, params)]
+        jitters.append(_Row("", _differences(*both)))
+        return both[1]
+
+    def compare(name: str, *arguments: Any) -> _Row:
         try:
-            result = run(local, mesh, (params, state, key), batch, split)
+            return _Row(name, _differences(result(*arguments), whole))
         except (TypeError, ValueError) as error:
             return _Row(name, {}, str(error))
-        return _Row(name, _differences(result, whole))
 
+    whole = result(batch, whole_split)
     # Counts that divide the batch come first, so that cutting is tried apart from padding.
     counts = sorted(range(2, min(size, 8) + 1), key=lambda count: size % count != 0)[:2]
     rows = [compare(f"{n} micro-batches", batch, checked_split(n, norm_over)) for n in counts]
@@ -102,15 +106,11 @@ def check_split(
         rows.append(compare(f"{devices} devices", batch, whole_split, mesh))
     rows.append(compare("padding", pad(batch, 2 * size), whole_split._replace(padded=True)))
 
+    traced = run.trace(local, None, (params, state, key), batch, whole_split)
+    program = list(equations(traced.jaxpr.jaxpr))
+    rounding = _rounding(program, jitters)
     causes = _causes(rows, rounding, program, state, norm_over)
     return SplitReport(not causes, _text(rows, rounding, causes))
-
-
-def _unplaced(leaf: Any) -> jax.Array:
-    local = jnp.asarray(on_host(leaf))
-    return (
-        jax.random.wrap_key_data(local, impl=jax.random.key_impl(leaf)) if is_key(leaf) else local
-    )
 
 
 def _nudged(params: PyTree) -> PyTree:
@@ -124,7 +124,7 @@ def _nudged(params: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: nudge(leaf) if is_float(leaf) else leaf, params)
 
 
-def _rounding(program: list[Any], nudged: _Row) -> dict[str, float]:
+def _rounding(program: list[Any], jitters: list[_Row]) -> dict[str, float]:
     """Returns the differences that rounding can explain.
 
     They follow from the coarsest float in the program, or from how much the model amplifies a
@@ -133,13 +133,14 @@ def _rounding(program: list[Any], nudged: _Row) -> dict[str, float]:
     floats = {dtype_of(kind) for _, _, results in program for kind in results if is_float(kind)}
     eps = max(float(jnp.finfo(dtype).eps) for dtype in floats)
     floor = dict.fromkeys(_PARTS, min(eps**0.5, 0.01)) | {"gradient": min(eps ** (1 / 3), 0.06)}
-    return {part: max(floor[part], min(4 * nudged.worst(part), 0.2)) for part in _PARTS}
+    seen = {part: [4 * row.worst(part) for row in jitters] for part in _PARTS}
+    return {part: max([floor[part], *filter(math.isfinite, seen[part])]) for part in _PARTS}
 
 
 def _differences(got: Accumulated, want: Accumulated) -> dict[str, dict[str, float]]:
     def relative(got: PyTree, want: PyTree, root: str) -> dict[str, float]:
         a, b = (
-            {k: on_host(v).astype(complex).ravel() for k, v in named_leaves(x, root) if is_float(v)}
+            {k: to_host(v).astype(complex).ravel() for k, v in named_leaves(x, root) if is_float(v)}
             for x in (got, want)
         )
         norms = {name: float(np.linalg.norm(leaf[np.isfinite(leaf)])) for name, leaf in b.items()}
@@ -147,7 +148,10 @@ def _differences(got: Accumulated, want: Accumulated) -> dict[str, dict[str, flo
         least = max(0.01 * math.hypot(*norms.values()), 1e-30)
         with np.errstate(invalid="ignore"):
             gaps = {k: np.linalg.norm(np.where(a[k] == b[k], 0, a[k] - b[k])) for k in b}
-        return {k: float(np.nan_to_num(gaps[k], nan=np.inf)) / max(norms[k], least) for k in b}
+        return {
+            k: float(np.nan_to_num(gaps[k], nan=np.inf, posinf=np.inf)) / max(norms[k], least)
+            for k in b
+        }
 
     return {
         "loss": relative(got.loss, want.loss, "loss"),

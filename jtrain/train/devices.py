@@ -7,6 +7,7 @@ import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jtrain._core.batch import Batch, batch_size, pad, round_up
+from jtrain._core.host import from_host, to_host
 from jtrain._core.tree import PyTree
 from jtrain.train.pieces import Split
 
@@ -78,6 +79,8 @@ def _put(tree: PyTree, sharding: NamedSharding) -> PyTree:
             return leaf
         if getattr(leaf, "sharding", None) == sharding:
             return leaf
+        if not sharding.is_fully_addressable and getattr(leaf, "is_fully_addressable", True):
+            return from_host(to_host(leaf), leaf, sharding)
         return jax.device_put(leaf, sharding)
 
     return jax.tree.map(put, tree)

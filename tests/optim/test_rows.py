@@ -158,3 +158,18 @@ def test_an_id_out_of_range_is_refused_or_skipped(stray):
         trainer.update(*arguments)
     updates, state = jax.jit(trainer.update)(*arguments)
     assert (jt.apply_updates(table, updates).any(), state.skipped) == (False, 1)
+
+
+def test_a_change_of_momentum_reaches_every_row_of_a_long_table(x64):
+    trainer, size = (
+        jt.momentum_sgd(1.0, 0.5, clip_threshold=None, sparse_updates=False, lazy=True),
+        10_000,
+    )
+    table, state = jnp.zeros(size), trainer.init(jnp.zeros(size))
+    for step, mu in enumerate([0.5, 0.5, 0.25]):
+        grad = jt.Rows(np.arange(size) if step == 0 else np.full(size, size), np.ones(size), size)
+        updates, state = jax.jit(trainer.update)(
+            grad, jt.set_hyperparams(state, momentum=mu), table
+        )
+        table = jt.apply_updates(table, updates)
+    assert_close(jt.settle(table, state)[0], np.full(size, -1.625))

@@ -1,0 +1,63 @@
+"""Real processes on 127.0.0.1."""
+
+import json
+import shutil
+import signal
+
+import jax
+import numpy as np
+import pytest
+
+from tests.hosts import worker
+from tests.support import assert_close, free_address, running
+
+
+def launch(processes=1, exit_code=0, **settings):
+    settings |= {"address": free_address(), "processes": processes}
+    commands = [
+        ["-m", "tests.hosts.worker", json.dumps({**settings, "index": i})] for i in range(processes)
+    ]
+    with running(*commands) as started:
+        outputs = [process.communicate(timeout=200) for process in started]
+    assert [process.returncode for process in started] == [exit_code] * processes, outputs
+    return [json.loads(out.splitlines()[-1]) for out, _ in outputs if not exit_code]
+
+
+@pytest.fixture(scope="module")
+def one_device():
+    with jax.enable_x64():
+        return worker.run(micro_batches=1, devices=1)
+
+
+def test_two_processes_of_two_devices_match_one_device_and_notice_disagreement(one_device):
+    hosts = launch(2, local_devices=2, disagree=True)
+    for host in hosts:
+        assert_close(np.array(host["numbers"]), np.array(one_device["numbers"]))
+        assert (host["status"], host["compiled"]) == (one_device["status"], 1)
+        for error, name in zip(
+            host["errors"], ["length", "batch_size", "seed", "start"], strict=True
+        ):
+            assert f"{name}: process 0 has" in error
+    # A host with no real rows reads one example for its shape.
+    assert sorted(hosts[0]["reads"] + hosts[1]["reads"]) == sorted(
+        [0, *range(worker.SIZE), *range(worker.SIZE)]
+    )
+
+
+def test_a_run_saved_mid_epoch_on_two_processes_goes_on_in_one_and_three(one_device, tmp_path):
+    first, _ = launch(2, checkpoint=str(tmp_path / "2"), stop=2, micro_batches=1)
+    for processes in (1, 3):
+        folder = shutil.copytree(tmp_path / "2", tmp_path / str(processes))
+        rest = launch(processes, checkpoint=str(folder), micro_batches=1)[0]
+        assert first["seen"] + rest["seen"] == one_device["seen"]
+        assert_close(np.array(rest["numbers"]), np.array(one_device["numbers"]))
+    assert sorted(one_device["seen"][: worker.SIZE]) == list(range(worker.SIZE))
+
+
+def test_a_run_killed_again_and_again_ends_bit_identical(one_device, tmp_path):
+    options = {"checkpoint": str(tmp_path / "run"), "micro_batches": 1}
+    for death in ({"kill_at": 3}, {"kill_in_save": 6}, {"kill_at": 8}):
+        launch(exit_code=-signal.SIGKILL, **options, **death)
+    (end,) = launch(**options)
+    assert (end["start"], end["numbers"]) == (6, one_device["numbers"])
+    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == ["10", "6", "8"]

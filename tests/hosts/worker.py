@@ -1,0 +1,134 @@
+"""A training script for the tests with real processes. It takes and prints one JSON object."""
+
+import argparse
+import json
+import os
+import signal
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jtrain as jt
+
+SIZE, BATCH, EPOCHS = 23, 5, 2
+
+
+class Source:
+    def __init__(self, size):
+        self.x, self.reads = np.random.default_rng(0).normal(size=(size, 3)), []
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        self.reads.append(index)
+        return self.x[index], np.arange(SIZE) == index
+
+
+def loss(params, state, batch, training):
+    x, which = batch.data
+    y, state = jt.batchnorm_apply(
+        params["norm"], state, x @ params["w"], training=training, mask=batch.mask
+    )
+    if training and batch.keys is not None:
+        y *= jax.vmap(lambda key: jax.random.bernoulli(key, 0.7, (3,)))(batch.keys)
+    return jt.Loss(((jnp.tanh(y) - x) ** 2).sum(1), state=state, metrics=which)
+
+
+def train_loss(*args):
+    return loss(*args, training=True)
+
+
+def test_loss(*args):
+    return loss(*args, training=False)
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def kill_before_commit(step):
+    """Dies when the checkpoint of `step` is written in full, but not yet renamed."""
+    rename = os.rename
+    os.rename = lambda a, b, **k: kill() if Path(b).name == str(step) else rename(a, b, **k)
+
+
+def run(micro_batches=2, checkpoint=None, stop=None, kill_at=None, devices=None):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:devices]), ("data",))
+    norm, layer = jt.batchnorm_init(3, dtype=float)
+    trainer, source = jt.momentum_sgd(0.1, clip_threshold=1.0), Source(SIZE)
+    state = jt.train_init(
+        {"w": np.eye(3) + 0.1, "norm": norm}, layer, trainer, key=jax.random.key(0), mesh=mesh
+    )
+    if checkpoint and Path(checkpoint).exists():
+        state = jt.checkpoint.restore(checkpoint, state)
+    step = jt.make_train_step(
+        train_loss, trainer, mesh=mesh, micro_batches=micro_batches, norm_over="batch"
+    )
+    dataset, start, seen = jt.DistributedDataset(source), int(state.step), []
+    for batch in dataset.batches(BATCH, seed=1, epochs=EPOCHS, start=start, mesh=mesh, prefetch=0):
+        state, info = step(state, batch)
+        seen += np.flatnonzero(info.metrics).tolist()
+        if int(state.step) == kill_at:
+            kill()
+        if checkpoint and int(state.step) % 2 == 0:
+            jt.checkpoint.save(checkpoint, state)
+        if int(state.step) == stop:
+            return {"seen": seen}
+    reads, batches = list(source.reads), dataset.batches(BATCH, mesh=mesh)
+    precise = jt.recalibrate(train_loss, state.params, state.model_state, batches, mesh=mesh)
+    score = jt.evaluate(test_loss, state.params, precise, batches, mesh=mesh)
+    numbers = jax.tree.leaves((state.params, state.model_state, precise, score))
+    numbers = np.concatenate([np.ravel(leaf) for leaf in jax.device_get(numbers)]).tolist()
+    line, opt_state = jt.status(state.opt_state)
+    step(state._replace(opt_state=jt.restart(opt_state, 0.5)), batch)
+    return {
+        "numbers": numbers,
+        "status": line,
+        "seen": seen,
+        "reads": reads,
+        "start": start,
+        "compiled": step._cache_size(),
+    }
+
+
+def disagreements():
+    mesh, own, errors = (
+        jax.sharding.Mesh(np.array(jax.devices()), ("data",)),
+        jax.process_index(),
+        [],
+    )
+    for size, options in [
+        (SIZE + own, {}),
+        (SIZE, {"batch_size": 4 + own}),
+        (SIZE, {"seed": [None, 0][own]}),
+        (SIZE, {"start": own}),
+    ]:
+        try:
+            jt.DistributedDataset(Source(size)).batches(**{"batch_size": 4, **options}, mesh=mesh)
+        except ValueError as error:
+            errors.append(str(error))
+    return errors
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("settings", type=json.loads)
+    settings = parser.parse_args().settings
+    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_num_cpu_devices", settings.pop("local_devices", 1))
+    address, processes, index = (settings.pop(name) for name in ("address", "processes", "index"))
+    if processes > 1:
+        jax.distributed.initialize(
+            address,
+            processes,
+            index,
+            coordinator_bind_address=address,
+            cluster_detection_method="deactivate",
+        )
+    if step := settings.pop("kill_in_save", None):
+        kill_before_commit(step)
+    errors = disagreements() if settings.pop("disagree", False) else []
+    print("\n" + json.dumps({**run(**settings), "errors": errors}))

@@ -1,0 +1,64 @@
+"""The layout, and the examples in the manual."""
+
+import ast
+import re
+
+import pytest
+
+import jtrain as jt
+from jtrain._core.extras import need
+from tests.support import ROOT
+
+LAYERS = [
+    "_core",
+    "stats",
+    "nn",
+    "optim",
+    "data",
+    "train",
+    "checkpoint",
+    "plot",
+    "integrations",
+    "__init__",
+    "demo",
+    "__main__",
+]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_up_the_layout_and_the_demo_uses_public_names():
+    for path in (ROOT / "jtrain").rglob("*.py"):
+        own = path.relative_to(ROOT / "jtrain").parts[0].removesuffix(".py")
+        for parts in (name.split(".") for name in imports(path)):
+            if parts[0] == "jtrain":
+                layer = parts[1] if len(parts) > 1 else "__init__"
+                assert LAYERS.index(layer) <= LAYERS.index(own), path
+                assert own != "demo" or layer in ("__init__", "demo"), path
+
+
+def test_a_missing_extra_names_its_install_command():
+    with pytest.raises(ModuleNotFoundError, match=re.escape('pip install ".[plot]"')):
+        need("a_module_that_is_absent", "plot")
+
+
+def test_the_reference_lists_every_public_name():
+    text = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in jt.__all__ if f"`{name}" not in text] == []
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
+)
+def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
+    """Each page's examples make one script, whose own assertions hold its claims."""
+    monkeypatch.chdir(tmp_path)
+    script = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    exec(compile(script, str(page), "exec"), {"__name__": "__main__"})
