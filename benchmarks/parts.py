@@ -42,11 +42,14 @@ def batchnorm_races() -> Iterator[Race]:
     params, state = jt.batchnorm_init(64)
 
     def contender(name: str, layer: Any) -> Contender:
-        def forward_and_back(params: Any, x: jax.Array, dy: jax.Array) -> Any:
+        def forward_and_back(carry: Any, params: Any, x: jax.Array, dy: jax.Array) -> Any:
             y, pull_back, new = jax.vjp(layer, params, x, has_aux=True)
-            return y, pull_back(dy), new
+            grads, dx = pull_back(dy)
+            return (y, dx, grads, jax.tree.leaves(new)), None
 
-        return compiled(name, jax.jit(forward_and_back), params, x, dy)
+        # Results go into donated buffers, as inside a step; fresh ones would time page faults.
+        jitted = jax.jit(forward_and_back, donate_argnums=0, keep_unused=True)
+        return looped(name, jitted, (x, x, params, list(state)), [(params, x, dy)])
 
     def in_flax(fast: bool, params: Any, x: jax.Array) -> Any:
         module = optional("flax").linen.BatchNorm(False, momentum=0.9, use_fast_variance=fast)

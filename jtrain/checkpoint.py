@@ -5,14 +5,13 @@ tree order, and beside them a JSON `manifest`: the format version, the caller's 
 leaf's path, shape, dtype and CRC-32. It writes under another name and renames when all is there.
 """
 
-import contextlib
 import json
 import logging
 import os
 import shutil
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +52,7 @@ def save(
     _check_state("train_state", train_state)
     check_alive(train_state, "train_state")
     keep = None if keep is None else check_int("keep", keep)
-    ocp, root = _orbax(), Path(directory).expanduser().resolve()
+    root = Path(directory).expanduser().resolve()
     leaves = named_leaves(train_state, "train_state")
     arrays = [to_host(leaf) for _, leaf in leaves]
     manifest = {
@@ -74,15 +73,7 @@ def save(
         )
 
     _wait_for_all()
-    # Orbax refuses arrays without elements; the manifest describes them in full.
-    stored = {str(index): array for index, array in enumerate(arrays) if array.size}
-    items = {"arrays": ocp.args.PyTreeSave(stored), "manifest": ocp.args.JsonSave(manifest)}
-    try:
-        with _checkpointer() as checkpointer:
-            checkpointer.save(root / str(step), ocp.args.Composite(**items))
-    except ValueError as error:  # How orbax's storage layer reports a full disk.
-        cause = str(error).split(" [source locations")[0]
-        raise OSError(f"Could not save step {step} in {root}: {cause}") from error
+    _write(root / str(step), arrays, manifest)
     if jax.process_index() == 0:
         _flush([*(root / str(step)).rglob("*"), root / str(step), root, root.parent])
         _prune(root, [] if keep is None else [*earlier, step][:-keep])
@@ -131,7 +122,7 @@ def restore(
             raise ValueError(
                 f"{name} is of another model or optimizer: {path} is {has} there, and {needs} here."
             )
-    arrays = _read(root, step, list(entries.values()))
+    arrays = {path: _read(root, step, *entries[path]) for path in wanted}
     leaves = [from_host(arrays[path], leaf, _sharding(leaf)) for path, leaf in wanted.items()]
     return jax.tree.structure(like).unflatten(leaves)
 
@@ -151,13 +142,15 @@ def _orbax() -> Any:
         return need("orbax.checkpoint", "checkpoint")
 
 
-@contextlib.contextmanager
-def _checkpointer() -> Iterator[Any]:
+def _write(folder: Path, arrays: list[np.ndarray], manifest: dict[str, Any]) -> None:
     ocp = _orbax()
-    # One folder for each leaf, so that damage has a name.
-    arrays = ocp.PyTreeCheckpointHandler(use_ocdbt=False)
+    # Orbax refuses arrays without elements; the manifest describes them in full.
+    stored = {str(index): array for index, array in enumerate(arrays) if array.size}
+    items = {"arrays": ocp.args.PyTreeSave(stored), "manifest": ocp.args.JsonSave(manifest)}
+    # One Zarr array for each leaf, so that damage has a name.
     registry = ocp.handlers.create_default_handler_registry(
-        arrays=arrays, manifest=ocp.JsonCheckpointHandler()
+        arrays=ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=False),
+        manifest=ocp.JsonCheckpointHandler(),
     )
 
     def relevant(record: logging.LogRecord) -> bool:
@@ -165,8 +158,11 @@ def _checkpointer() -> Iterator[Any]:
 
     logging.getLogger("absl").addFilter(relevant)
     try:
-        with ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=registry)) as opened:
-            yield opened
+        with ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=registry)) as writer:
+            writer.save(folder, ocp.args.Composite(**items))
+    except ValueError as error:  # How the storage layer reports a full disk.
+        cause = str(error).split(" [source locations")[0]
+        raise OSError(f"Could not save step {folder.name} in {folder.parent}: {cause}") from error
     finally:
         logging.getLogger("absl").removeFilter(relevant)
 
@@ -212,34 +208,19 @@ def _manifest(root: Path, step: int) -> dict[str, Any]:
     return manifest
 
 
-def _read(root: Path, step: int, entries: list[tuple[int, Any]]) -> dict[str, np.ndarray]:
-    """Reads the leaves by path, and checks each against the manifest."""
-    ocp = _orbax()
-    stored = {str(index): entry for index, entry in entries if 0 not in entry["shape"]}
-
-    def load(names: list[str]) -> dict[str, np.ndarray]:
-        options = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names}
-        wanted = ocp.args.PyTreeRestore(dict.fromkeys(names, 0), options, partial_restore=True)
-        with _checkpointer() as checkpointer:
-            return checkpointer.restore(root / str(step), ocp.args.Composite(arrays=wanted)).arrays
-
-    # Orbax raises plain `Exception`s, which do not say which leaf it was.
+def _read(root: Path, step: int, index: int, entry: dict[str, Any]) -> np.ndarray:
+    """Reads one leaf with orbax's storage layer, whose errors then belong to that leaf."""
+    if 0 in entry["shape"]:
+        return np.zeros(entry["shape"])
+    store = {"driver": "file", "path": str(root / str(step) / "arrays" / str(index))}
     try:
-        arrays = load(list(stored))
-    except Exception:
-        for name, entry in stored.items():
-            try:
-                load([name])
-            except Exception as error:
-                raise _damaged(root, step, f"{entry['path']} cannot be read") from error
-        raise
-    for name, entry in stored.items():
-        if _checksum(arrays[name]) != entry["crc32"]:
-            raise _damaged(root, step, f"{entry['path']} does not match its checksum")
-    return {
-        entry["path"]: arrays[str(index)] if str(index) in stored else np.zeros(entry["shape"])
-        for index, entry in entries
-    }
+        opened = need("tensorstore", "checkpoint").open({"driver": "zarr", "kvstore": store})
+        array = opened.result().read().result()
+    except ValueError as error:
+        raise _damaged(root, step, f"{entry['path']} cannot be read") from error
+    if _checksum(array) != entry["crc32"]:
+        raise _damaged(root, step, f"{entry['path']} does not match its checksum")
+    return array
 
 
 def _sharding(like: Any) -> Any:

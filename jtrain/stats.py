@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,9 @@ from jtrain._core.tree import (
     wide_dtype,
     widen,
 )
+
+# On the CPU, a leaf of so many elements is first folded onto itself so many times.
+_LARGE, _FOLDS = 2**16, 8
 
 
 class GradientStats(NamedTuple):
@@ -58,7 +61,7 @@ def grad_stats(grads: PyTree, *, axis_name: AxisName = None) -> GradientStats:
 
 
 def grad_norm(grads: PyTree, axis_name: AxisName = None) -> jax.Array:
-    """Returns `grad_stats(grads).norm`, in one pass unless the squares leave the float range."""
+    """Returns `grad_stats(grads).norm`, at the cost of one reduction."""
     parts = _parts(grads)
     norm = _quick_norm(parts) if parts else jnp.zeros((), jnp.float32)
     return norm if axis_name is None else grad_stats(gather(norm, axis_name)).norm
@@ -78,15 +81,34 @@ class _Part:
         x = widen(self.values)
         return jnp.abs(x) if jnp.iscomplexobj(x) else x
 
-    def extremes(self) -> jax.Array:
+    def reduced(self) -> jax.Array:
+        """Returns the minimum, the maximum, the sum and the sum of squares."""
         x = self.real
-        if self.listed is None:
-            return jnp.stack([x.min(), x.max()])
-        # Rows that are not listed hold zeros; so does padding, which counts only in that case.
-        absent = self.listed.sum() < self.size // math.prod(x.shape[1:])
-        where, start = expand(self.listed, x.ndim), jnp.where(absent, 0, jnp.inf)
-        low, high = x.min(where=where, initial=jnp.inf), x.max(where=where, initial=-jnp.inf)
-        return jnp.stack([jnp.minimum(low, start), jnp.maximum(high, -start)])
+        if self.listed is not None:
+            # Padding holds zeros, which count only if some row of the table is not listed.
+            absent = self.listed.sum() < self.size // math.prod(x.shape[1:])
+            where, start = expand(self.listed, x.ndim), jnp.where(absent, 0, jnp.inf)
+            low = jnp.minimum(x.min(where=where, initial=jnp.inf), start)
+            high = jnp.maximum(x.max(where=where, initial=-jnp.inf), -start)
+            return _finish(low, high, x, x * x)
+        mesh = jax.typeof(x).sharding.mesh
+        if x.size < _LARGE or x.size % _FOLDS or len(mesh.manual_axes) < len(mesh.axis_names):
+            return _finish(x, x, x, x * x)
+        return lax.platform_dependent(x, cpu=_folded, default=lambda x: _finish(x, x, x, x * x))
+
+
+def _finish(low: jax.Array, high: jax.Array, total: jax.Array, squares: jax.Array) -> jax.Array:
+    return jnp.stack([low.min(), high.max(), total.sum(), squares.sum()])
+
+
+def _folded(x: jax.Array) -> jax.Array:
+    """Reads `x` once, where XLA's CPU backend would make a pass for each reduction."""
+
+    def join(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        return jnp.minimum(a[0], b[0]), jnp.maximum(a[1], b[1]), a[2] + b[2], a[3] + b[3]
+
+    x, starts = x.reshape(_FOLDS, -1), tuple(np.array([np.inf, -np.inf, 0, 0], x.dtype))
+    return _finish(*lax.reduce((x, x, x, x * x), starts, join, (0,)))
 
 
 def _parts(grads: PyTree) -> list[_Part]:
@@ -102,18 +124,30 @@ def _parts(grads: PyTree) -> list[_Part]:
 
 @jax.jit
 def _measure(parts: list[_Part]) -> GradientStats:
-    extremes = jnp.stack([part.extremes() for part in parts])
-    low, high = extremes[:, 0].min(), extremes[:, 1].max()
-    # A power of two brings the largest element near 1, and costs no digits.
-    limit = jnp.finfo(low.dtype).maxexp - 4
-    exponent = jnp.frexp(lax.stop_gradient(jnp.maximum(-low, high)))[1]
-    scale = jnp.ldexp(jnp.ones_like(low), -jnp.clip(exponent, -limit, limit))
-    squares = jnp.stack([jnp.square(part.real * scale).sum() for part in parts]).sum()
-    # Negated, so that the two sums share no product, which XLA would then write to memory.
-    total = -jnp.stack([(part.real * -scale).sum() for part in parts]).sum()
-    root = jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
-    mean = lax.optimization_barrier(total / float(sum(part.size for part in parts)))
-    return _showing_nan(low, high, mean / scale, root / scale)
+    low, high, total, squares = _finish(*jnp.stack([part.reduced() for part in parts]).T)
+    return _showing_nan(low, high, *_mean_and_norm(parts, total, squares))
+
+
+def _mean_and_norm(parts: list[_Part], total: jax.Array, squares: jax.Array) -> tuple[Any, Any]:
+    """Uses the plain sums, unless squaring has left the range of floats."""
+    size, limits = float(sum(part.size for part in parts)), jnp.finfo(squares.dtype)
+
+    def rescaled() -> tuple[jax.Array, jax.Array]:
+        peak = jnp.stack([jnp.abs(part.real).max(initial=0) for part in parts]).max()
+        # A power of two brings the largest element near 1, and costs no digits.
+        exponent = jnp.clip(
+            jnp.frexp(lax.stop_gradient(peak))[1], limits.minexp + 2, -limits.minexp - 2
+        )
+        scale = jnp.ldexp(jnp.ones_like(peak), -exponent)
+        squares = jnp.stack([jnp.square(part.real * scale).sum() for part in parts]).sum()
+        # Negated, so that the two sums share no product, which XLA would then write to memory.
+        total = -jnp.stack([(part.real * -scale).sum() for part in parts]).sum()
+        root = jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+        return lax.optimization_barrier(total / size) / scale, root / scale
+
+    in_range = jnp.isfinite(squares) & (squares > math.sqrt(limits.tiny))
+    plain = total / size, jnp.sqrt(jnp.where(in_range, squares, 1))
+    return lax.cond(in_range, lambda: plain, rescaled)
 
 
 def _showing_nan(
@@ -127,9 +161,7 @@ def _showing_nan(
 @jax.jit
 def _quick_norm(parts: list[_Part]) -> jax.Array:
     squares = jnp.stack([jnp.square(part.real).sum() for part in parts]).sum()
-    in_range = jnp.isfinite(squares) & (squares > math.sqrt(jnp.finfo(squares.dtype).tiny))
-    quick = jnp.sqrt(jnp.where(in_range, squares, 1))
-    return lax.cond(in_range, lambda: quick, lambda: _measure(parts).norm)
+    return _mean_and_norm(parts, squares, squares)[1]
 
 
 def stats_dtype(tree: PyTree) -> np.dtype:

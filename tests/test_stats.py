@@ -58,6 +58,12 @@ def test_nan_shows_as_nan_and_inf_as_inf(size):
     assert list(jt.grad_stats(jnp.ones(size).at[1].set(jnp.inf))) == [1, np.inf, np.inf, np.inf]
 
 
+def test_a_large_leaf_and_its_gradient():
+    x = np.random.default_rng(0).normal(1, size=2**17).astype(np.float32)
+    assert_close(jt.grad_stats(x), truth(x), 1e-5)
+    assert_close(jax.jit(jax.grad(lambda x: jt.grad_stats(x).norm))(x), x / truth(x).norm, 1e-6)
+
+
 def test_more_than_two_to_the_24_elements():
     size = 2**24 + 2**22
     assert_close(

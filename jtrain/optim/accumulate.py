@@ -26,7 +26,7 @@ class AccumulateState(NamedTuple):
       dropped: the windows that were dropped.
       poisoned: whether the open window had a non-finite gradient.
       closed: whether the last call closed a window.
-      weighted_sum: of the open window's gradients, in at least float32.
+      buffer: the open window's weighted sum, in at least float32. It means nothing at position 0.
       inner_state: of the wrapped optimizer.
     """
 
@@ -36,7 +36,7 @@ class AccumulateState(NamedTuple):
     dropped: jax.Array
     poisoned: jax.Array
     closed: jax.Array
-    weighted_sum: PyTree
+    buffer: PyTree
     inner_state: optax.OptState
 
 
@@ -81,22 +81,25 @@ def accumulate(
         for name in find(updates, rows.Rows, "grads"):
             raise TypeError(f"{name} is a Rows, but accumulate sums whole tables. {rows.DENSIFY}")
         fix = "Gradients must be like the parameters that init was called with."
-        check_alike("grads", updates, "params", state.weighted_sum, fix)
+        check_alike("grads", updates, "params", state.buffer, fix)
         state = _add(state, updates, jnp.asarray(weight, state.window_weight.dtype))
         closes = (state.position >= every) | jnp.asarray(flush, bool)
         runs = closes & ~state.poisoned & (state.window_weight > 0)
 
-        def mean(total: jax.Array, grad: Any) -> jax.Array:
-            divisor = as_real(state.window_weight if average else 1.0, total)
-            return (total / divisor).astype(dtype_of(grad))
-
         def run(carry: tuple[PyTree, optax.OptState]) -> tuple[PyTree, optax.OptState]:
-            grads = jax.tree.map(mean, state.weighted_sum, zeros)
-            window = {"weight": state.window_weight, "flush": flush}
-            return inner.update(grads, carry[1], params, **window, **extra)
+            def mean(total: jax.Array, grad: Any) -> jax.Array:
+                divisor = as_real(state.window_weight if average else 1.0, total)
+                return (total / divisor).astype(_dtype(grad))
 
-        zeros = jax.tree.map(_zeros, updates)
-        updates, inner_state = when(runs, run, (zeros, state.inner_state))
+            window = {"weight": state.window_weight, "flush": flush}
+            means = jax.tree.map(mean, carry[0], updates)
+            return inner.update(means, carry[1], params, **window, **extra)
+
+        # The updates take the place of the sum, so a call in between writes no array of zeros.
+        buffer, inner_state = when(runs, run, (state.buffer, state.inner_state))
+        updates = jax.tree.map(
+            lambda x, g: jnp.where(runs, x, 0).astype(_dtype(g)), buffer, updates
+        )
 
         def clear(x: jax.Array) -> jax.Array:
             return jnp.where(closes, jnp.zeros_like(x), x)
@@ -108,7 +111,7 @@ def accumulate(
             dropped=increment(state.dropped, closes & ~runs),
             poisoned=clear(state.poisoned),
             closed=closes,
-            weighted_sum=jax.tree.map(clear, state.weighted_sum),
+            buffer=buffer,
             inner_state=inner_state,
         )
 
@@ -122,24 +125,22 @@ def _add(state: AccumulateState, grads: PyTree, weight: jax.Array) -> Accumulate
 
     def add(total: jax.Array, grad: Any) -> jax.Array:
         if not is_float(grad):
-            return total
+            return jnp.zeros_like(total)
         weighted = as_real(weight, total) * jnp.asarray(grad, total.dtype)
-        return total + jnp.where(adds, weighted, 0)
+        return jnp.where(state.position == 0, 0, total) + jnp.where(adds, weighted, 0)
 
     return state._replace(
         position=state.position + 1,
         window_weight=state.window_weight + jnp.where(valid, weight, 0),
         total_weight=state.total_weight + jnp.where(valid, weight, 0),
         poisoned=state.poisoned | (~adds & (weight != 0)),
-        weighted_sum=jax.tree.map(add, state.weighted_sum, grads),
+        buffer=jax.tree.map(add, state.buffer, grads),
     )
 
 
-def _zeros(grad: Any) -> jax.Array:
-    """Zeros that any optimizer can compute with, also in the place of a `float0` gradient."""
-    if is_float(grad):
-        return jnp.zeros_like(grad, dtype_of(grad))
-    return jnp.zeros(jnp.shape(grad), jnp.int32)
+def _dtype(grad: Any) -> Any:
+    """Optimizers cannot compute with `float0`, so such a gradient becomes integer zeros."""
+    return jnp.int32 if dtype_of(grad) == jax.dtypes.float0 else dtype_of(grad)
 
 
 def has_updated(opt_state: optax.OptState) -> jax.Array:
