@@ -11,6 +11,7 @@ from jax import lax
 
 from jtrain._core import rows
 from jtrain._core.collectives import AxisName, gather
+from jtrain._core.reductions import reduce_together
 from jtrain._core.text import format_table
 from jtrain._core.tree import (
     PyTree,
@@ -21,9 +22,6 @@ from jtrain._core.tree import (
     wide_dtype,
     widen,
 )
-
-# On the CPU, a leaf of so many elements is first folded onto itself so many times.
-_LARGE, _FOLDS = 2**16, 8
 
 
 class GradientStats(NamedTuple):
@@ -90,25 +88,12 @@ class _Part:
             where, start = expand(self.listed, x.ndim), jnp.where(absent, 0, jnp.inf)
             low = jnp.minimum(x.min(where=where, initial=jnp.inf), start)
             high = jnp.maximum(x.max(where=where, initial=-jnp.inf), -start)
-            return _finish(low, high, x, x * x)
-        mesh = jax.typeof(x).sharding.mesh
-        if x.size < _LARGE or x.size % _FOLDS or len(mesh.manual_axes) < len(mesh.axis_names):
-            return _finish(x, x, x, x * x)
-        return lax.platform_dependent(x, cpu=_folded, default=lambda x: _finish(x, x, x, x * x))
+            return jnp.stack([low, high, x.sum(), (x * x).sum()])
+        return _reduce(x, x, x, x * x)
 
 
-def _finish(low: jax.Array, high: jax.Array, total: jax.Array, squares: jax.Array) -> jax.Array:
-    return jnp.stack([low.min(), high.max(), total.sum(), squares.sum()])
-
-
-def _folded(x: jax.Array) -> jax.Array:
-    """Reads `x` once, where XLA's CPU backend would make a pass for each reduction."""
-
-    def join(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        return jnp.minimum(a[0], b[0]), jnp.maximum(a[1], b[1]), a[2] + b[2], a[3] + b[3]
-
-    x, starts = x.reshape(_FOLDS, -1), tuple(np.array([np.inf, -np.inf, 0, 0], x.dtype))
-    return _finish(*lax.reduce((x, x, x, x * x), starts, join, (0,)))
+def _reduce(*arrays: jax.Array) -> jax.Array:
+    return jnp.stack(reduce_together(("min", "max", "sum", "sum"), arrays, range(arrays[0].ndim)))
 
 
 def _parts(grads: PyTree) -> list[_Part]:
@@ -124,7 +109,7 @@ def _parts(grads: PyTree) -> list[_Part]:
 
 @jax.jit
 def _measure(parts: list[_Part]) -> GradientStats:
-    low, high, total, squares = _finish(*jnp.stack([part.reduced() for part in parts]).T)
+    low, high, total, squares = _reduce(*jnp.stack([part.reduced() for part in parts]).T)
     return _showing_nan(low, high, *_mean_and_norm(parts, total, squares))
 
 

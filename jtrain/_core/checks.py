@@ -42,7 +42,7 @@ def check_number(name: str, value: Any, low: float = 0.0, high: float = math.inf
 
 def check_mask(mask: Any) -> None:
     """Refuses weights passed as a mask, where the values are at hand."""
-    if isinstance(mask, jax.core.Tracer) or getattr(mask, "dtype", None) == bool:
+    if isinstance(mask, jax.core.Tracer) or getattr(mask, "dtype", None) == np.bool_:
         return
     if getattr(mask, "is_fully_addressable", True) and not np.isin(mask, (0, 1)).all():
         raise ValueError(

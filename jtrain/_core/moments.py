@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jtrain._core.collectives import AxisName, psum
+from jtrain._core.reductions import sum_and_dot
 from jtrain._core.tree import divide
 
 
@@ -52,19 +53,18 @@ def measure(
     real = jnp.full(groups, rows) if mask is None else mask.sum(1)
     count = jnp.broadcast_to(real.astype(x.dtype)[:, None] * run, (groups, channels))
 
-    def total(a: jax.Array) -> jax.Array:
-        return a.sum((1, 2))
-
     if shift is None:
-        runs = lax.stop_gradient(x).sum(2, keepdims=True)
-        count, rough = psum((count, total(keep(mask, runs))), axis)
+        # The mean of any sixteenth lies within four standard deviations, which is close enough.
+        sample = -(-run // 16) if run > 16 else run
+        runs = lax.stop_gradient(x[:, :, :sample]).sum(2, keepdims=True) * (run / max(sample, 1))
+        count, rough = psum((count, keep(mask, runs).sum((1, 2))), axis)
         shift = divide(rough, count)
     else:
         count = psum(count, axis)
     centered = keep(mask, x - shift[:, None, None])
     # The sum of squares overflows long before their mean does; a power of two costs no digits.
     scale = 2.0 ** -math.ceil(math.log2(max(rows * run, 1)))
-    first, second = psum((total(centered), total(centered * (centered * scale))), axis)
+    first, second = psum(sum_and_dot(centered, centered * scale), axis)
     return centered, Moments(count, shift, divide(first, count), divide(second, count * scale))
 
 

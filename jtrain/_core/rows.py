@@ -58,7 +58,7 @@ def dense_shapes(tree: PyTree) -> PyTree:
 
 def _checked(name: str, rows: Rows) -> Rows:
     ids, values = jnp.asarray(rows.ids), jnp.asarray(rows.values)
-    if dtype_of(rows._seal) != bool or not jnp.issubdtype(ids.dtype, jnp.integer):
+    if dtype_of(rows._seal) != np.bool_ or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(
             f"{name} is a Rows whose ids ({ids.dtype}) are not integers, or went through a "
             f"transformation that took them for gradients. {DENSIFY}"

@@ -41,8 +41,11 @@ class Batches:
         return max(self._epochs * self.steps_per_epoch - self._start, 0)
 
     def __iter__(self) -> Iterator[Batch]:
+        # Copying from memory takes less than handing over between threads, and JAX's asynchronous
+        # dispatch overlaps it with the step before.
+        threaded = self._prefetch and not self._source.in_memory
         # Placed on the caller's thread, where its settings of x64 and default device hold.
-        for batch in self._read_ahead() if self._prefetch else map(self._read, self._indices()):
+        for batch in self._read_ahead() if threaded else map(self._read, self._indices()):
             yield self._placement.place(batch)
 
     def _indices(self) -> Iterator[np.ndarray]:

@@ -97,7 +97,8 @@ class DistributedDataset:
         """Returns an iterable, with a `len`, of this worker's slice of each global `Batch`.
 
         Every example comes once an epoch, every worker takes the same number of steps, and all
-        batches have one shape: masked zeros pad the end of the global batch.
+        batches have one shape: masked zeros pad the end of the global batch. Leaves are NumPy
+        arrays unless there is a mesh.
 
         Args:
           batch_size: of the global batch. The workers and devices need not divide it.
@@ -107,8 +108,8 @@ class DistributedDataset:
           start: the batches to skip, without reading them: `int(train_state.step)` resumes.
           mesh: yields global arrays that are sharded over this one-axis mesh. If it spans
             processes, all must make this call, with the same arguments.
-          devices: yields NumPy leaves of shape `(devices, rows, ...)`, for `pmap`.
-          prefetch: how many batches a thread reads ahead; 0 uses no thread.
+          devices: yields leaves of shape `(devices, rows, ...)`, for `pmap`.
+          prefetch: how many batches a thread reads ahead from a source or a memory map.
 
         >>> [batch.mask.tolist() for batch in DistributedDataset(np.arange(3)).batches(2)]
         [[True, True], [True, False]]

@@ -31,22 +31,16 @@ def plan_placement(
     )
     size = round_up(batch_size, num_workers * local) // num_workers
     rows = np.arange(rank * size, (rank + 1) * size)
+    if mesh is not None:
+        return Placement(rows, lambda batch: jax.device_put(batch, _by_rows(mesh)))
     if devices is None:
-        return Placement(
-            rows,
-            _to_device if mesh is None else lambda batch: jax.device_put(batch, _by_rows(mesh)),
-        )
+        # `jit` moves NumPy arguments itself, in a fraction of the time of `jax.device_put`.
+        return Placement(rows, lambda batch: batch)
 
     def by_device(leaf: np.ndarray) -> np.ndarray:
         return leaf.reshape(local, size // local, *leaf.shape[1:])
 
     return Placement(rows, lambda batch: jax.tree.map(by_device, batch))
-
-
-@jax.jit
-def _to_device(batch: Batch) -> Batch:
-    """`jax.device_put`, without its overhead in Python, which is more than reading the batch."""
-    return batch
 
 
 def _by_rows(mesh: Mesh) -> NamedSharding:

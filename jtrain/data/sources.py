@@ -16,6 +16,7 @@ class Arrays:
 
     def __init__(self, data: PyTree) -> None:
         self.size = common_length(data, "data")
+        self.in_memory = not any(isinstance(leaf, np.memmap) for leaf in jax.tree.leaves(data))
         self._data = jax.tree.map(np.asarray, data)
 
     def one(self, index: int) -> PyTree:
@@ -27,6 +28,8 @@ class Arrays:
 
 class Indexed:
     """A source that gives one example at a time."""
+
+    in_memory = False
 
     def __init__(self, source: Any) -> None:
         self.size, self._source = len(source), source

@@ -45,7 +45,7 @@ def connect(options: argparse.Namespace) -> Mesh:
 
 
 class Interrupts:
-    """Notes Ctrl-C or SIGTERM, so that the run can stop between steps. A second one acts at once."""
+    """Notes Ctrl-C or SIGTERM, to stop the run between steps. A second one acts at once."""
 
     def __init__(self) -> None:
         self.signal = 0

@@ -14,6 +14,7 @@ from jtrain._core.batch import round_up
 from jtrain._core.checks import check_flags, check_int, check_mask, check_number
 from jtrain._core.collectives import AxisName
 from jtrain._core.moments import Moments, keep, measure, pool
+from jtrain._core.reductions import affine
 from jtrain._core.tree import dtype_of, select, wide_dtype
 from jtrain.nn.stand_in import MARK, Plan, Report, StandIn, plan_call
 
@@ -140,7 +141,7 @@ def batchnorm_apply(
         )
 
     scale = gamma[None] * _rsqrt(var + jnp.asarray(eps, wide))
-    y = keep(mask, centered * scale[:, None, None] + (beta[None] - first * scale)[:, None, None])
+    y = keep(mask, affine(centered, scale, beta[None] - first * scale))
     y = jnp.moveaxis(_from_runs(y, channels_last.shape), -1, axis).astype(x.dtype)
     if output_mean_var:
         return y, state, (mean, var) if grouped else (mean[0], var[0])

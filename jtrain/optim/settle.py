@@ -79,7 +79,7 @@ def _spent(ledger: Ledger) -> Ledger:
 
 
 def _each_replica(fn: Callable[[Any], Any], state: MomentumSGDState, tree: PyTree) -> PyTree:
-    """Returns `fn(tree)` placed as `tree`; once for each replica, if `state` is stacked for pmap."""
+    """Returns `fn(tree)` placed as `tree`; for each replica, if `state` is stacked for pmap."""
     for _ in range(np.ndim(state.skipped)):
         fn = jax.vmap(fn)
 

@@ -11,6 +11,8 @@ from jtrain._core.host import from_host, to_host
 from jtrain._core.tree import PyTree
 from jtrain.train.pieces import Split
 
+_ABSTRACT = (jax.core.Tracer, jax.ShapeDtypeStruct)
+
 
 def on_mesh(
     fn: Callable[[PyTree, Batch, Split], Any],
@@ -62,20 +64,19 @@ def shard(batch: Batch, mesh: Mesh | None) -> Batch:
     """Places a batch, so that where it came from does not cause a new compilation."""
     if mesh is None:
         return batch
-    leaves = jax.tree.leaves(batch)
-    if mesh.is_multi_process and any(getattr(x, "is_fully_addressable", True) for x in leaves):
-        if not any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in leaves):
-            raise ValueError(
-                "The mesh spans several processes, but the batch is local to this one. Take "
-                "batches from DistributedDataset.batches(..., mesh=mesh)."
-            )
+    concrete = [x for x in jax.tree.leaves(batch) if not isinstance(x, _ABSTRACT)]
+    if mesh.is_multi_process and any(getattr(x, "is_fully_addressable", True) for x in concrete):
+        raise ValueError(
+            "The mesh spans several processes, but the batch is local to this one. Take batches "
+            "from DistributedDataset.batches(..., mesh=mesh)."
+        )
     divides = batch_size(batch) % mesh.size == 0
     return _put(batch, NamedSharding(mesh, PartitionSpec(mesh.axis_names[0] if divides else None)))
 
 
 def _put(tree: PyTree, sharding: NamedSharding) -> PyTree:
     def put(leaf: Any) -> Any:
-        if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
+        if isinstance(leaf, _ABSTRACT):
             return leaf
         if getattr(leaf, "sharding", None) == sharding:
             return leaf

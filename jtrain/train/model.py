@@ -70,7 +70,7 @@ class Model:
         return {name.removeprefix(MARK): n for name, n in counts if name.startswith(MARK)}, shapes
 
     def _blame_control_flow(self, run: Callable[..., Outcome], error: TypeError) -> None:
-        """A report changes the structure of a stand-in, which a loop's carry or a branch forbids."""
+        """A report changes a stand-in's structure, which a loop's carry or a branch forbids."""
         calls, _ = self._probe(run)
         layers = find(self.state, BatchNormState, "state")
         names = [name for name in layers if calls.get(name, 0) > _stacked(layers[name])]

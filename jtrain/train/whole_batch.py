@@ -56,7 +56,7 @@ def objective(
 
 
 def solve(model: Model) -> Solution:
-    """Finds the moments of the layers that normalise over the whole batch, and the sensitivities."""
+    """Finds the moments and sensitivities of the layers that normalise over the whole batch."""
     moments = {
         site: Moments(
             *(

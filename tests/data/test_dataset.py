@@ -156,7 +156,10 @@ def test_a_worker_without_real_rows_still_yields_the_shape():
 
 
 def test_float64_survives_the_prefetch_thread(x64):
-    assert next(iter(jt.DistributedDataset(np.ones(2)).batches(2))).data.dtype == np.float64
+    assert (
+        next(iter(jt.DistributedDataset([1.0, 2.0]).batches(2, mesh=mesh_of(2)))).data.dtype
+        == np.float64
+    )
 
 
 def test_a_pytorch_dataset():

@@ -43,16 +43,22 @@ def test_shapes_masks_dtypes_and_groups_match_float64(shape, precision, group_si
     assert_close(new, want[1], 2e-5)
 
 
-@pytest.mark.parametrize("kind", ["offset", "outlier first", "huge", "tiny", "constant"])
-def test_the_variance_never_cancels_or_overflows(kind):
+@pytest.mark.parametrize("kind", ["offset", "outlier first", "huge", "step", "tiny", "constant"])
+@pytest.mark.parametrize("shape", [(-1, 1), (1, -1, 1)])
+def test_the_variance_never_cancels_or_overflows(kind, shape):
     x = np.random.default_rng(0).normal(size=(100_000, 1))
-    x = {
-        "offset": x + 1e6,
-        "outlier first": np.concatenate([[[1e7]], x]),
-        "huge": x * 1e18,
-        "tiny": x * 1e-10,
-        "constant": 0 * x + 123456.7,
-    }[kind].astype(np.float32)
+    x = (
+        {
+            "offset": x + 1e6,
+            "outlier first": np.concatenate([[[1e7]], x]),
+            "huge": x * 1e18,
+            "step": x + 1e4 * (np.arange(len(x)) < len(x) // 16)[:, None],
+            "tiny": x * 1e-10,
+            "constant": 0 * x + 123456.7,
+        }[kind]
+        .astype(np.float32)
+        .reshape(shape)
+    )
     y, _, (_, var) = train(*jt.batchnorm_init(1), x, output_mean_var=True)
     x = x.astype(float)
     np.testing.assert_allclose(var, x.var(), rtol=1e-5, atol=1e-8 * (kind == "constant"))
@@ -90,6 +96,28 @@ def test_devices_with_uneven_counts(x64, runner):
     y, want = plain_batchnorm(params, state, x, mask)
     dirty = np.where(mask[:, None, None], x, np.inf)
     assert_close(spread(runner, 4, fn, params, (dirty, mask)), ((y**3).sum(), want))
+
+
+@pytest.mark.parametrize("runner", ["jit", "checked", "vmap"])
+def test_arrays_large_enough_to_be_folded(x64, runner):
+    (params, state), rng = layer(16), np.random.default_rng(0)
+    x, mask = rng.normal(size=(8, 1024, 16)) + np.arange(1024)[:, None], np.arange(8) != 2
+
+    def loss_fn(params, state, batch):
+        y, _ = train(params[0], state, batch.data * params[1][None, None], mask=batch.mask)
+        return jt.Loss(jnp.sin(y), state=state)
+
+    def fn(params, batch, axis):
+        return jt.accumulate_grads(loss_fn, params, state, batch, axis_name=axis).grads
+
+    def plain(params):
+        return jnp.sin(plain_batchnorm(params[0], state, x[mask] * params[1][None, None])[0]).mean()
+
+    both = params, np.full(16, 1e-5)
+    assert_close(spread(runner, 2, fn, both, jt.Batch(x, mask)), jax.jit(jax.grad(plain))(both))
+    if runner == "jit":
+        run = jax.jit(lambda params, x: jnp.sin(train(params, state, x, group_size=4)[0]).mean())
+        check_grads(run, (params, x), 2, eps=1e-5)
 
 
 def test_a_gradient_taken_outside_vmap(x64):
