@@ -22,7 +22,7 @@ from jax.experimental import multihost_utils
 from jtrain._core.checks import check_alive, check_int
 from jtrain._core.extras import need
 from jtrain._core.host import from_host, to_host
-from jtrain._core.tree import dtype_of, is_key, named_leaves
+from jtrain._core.tree import dtype_of, is_key, named_leaves, structure_of
 from jtrain.train.step import TrainState
 
 __all__ = ["restore", "save"]
@@ -124,7 +124,7 @@ def restore(
             )
     arrays = {path: _read(root, step, *entries[path]) for path in wanted}
     leaves = [from_host(arrays[path], leaf, _sharding(leaf)) for path, leaf in wanted.items()]
-    return jax.tree.structure(like).unflatten(leaves)
+    return structure_of(like).unflatten(leaves)
 
 
 def _check_state(name: str, state: Any) -> None:

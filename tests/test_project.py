@@ -2,6 +2,7 @@
 
 import ast
 import re
+import runpy
 
 import pytest
 
@@ -62,3 +63,8 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     exec(compile(script, str(page), "exec"), {"__name__": "__main__"})
+
+
+def test_the_bag_of_words_example_learns():
+    accuracy, guessing = runpy.run_path(str(ROOT / "examples" / "bag_of_words.py"))["main"]()
+    assert accuracy > 0.7 > 2 * guessing

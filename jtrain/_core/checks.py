@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jtrain._core.tree import PyTree, is_key, named_leaves
+from jtrain._core.tree import PyTree, is_key, named_leaves, structure_of
 
 
 def check_int(name: str, value: Any, minimum: int = 1) -> int:
@@ -34,8 +34,8 @@ def check_number(name: str, value: Any, low: float = 0.0, high: float = math.inf
     """Checks a scalar hyper-parameter, and its range unless it is on a device or traced."""
     if not isinstance(value, numbers.Real | np.ndarray | np.generic | jax.Array):
         raise TypeError(f"{name} must be a number, got {value!r}.")
-    if np.ndim(value) != 0:
-        raise ValueError(f"{name} must be a scalar, got shape {np.shape(value)}.")
+    if shape := getattr(value, "shape", ()):
+        raise ValueError(f"{name} must be a scalar, got shape {shape}.")
     if not isinstance(value, jax.Array) and not low <= float(value) <= high:
         raise ValueError(f"{name} must lie in [{low:g}, {high:g}], got {value}.")
 
@@ -57,10 +57,10 @@ def check_alike(name: str, tree: PyTree, like_name: str, like: PyTree, fix: str)
     for path in sorted(got.keys() ^ expected.keys()):
         has, lacks = (name, like_name) if path in got else (like_name, name)
         raise ValueError(f"{has}{path} has no counterpart in {lacks}. {fix}")
-    if jax.tree.structure(tree) != jax.tree.structure(like):
+    if structure_of(tree) != structure_of(like):
         raise ValueError(
-            f"{name} has the structure {jax.tree.structure(tree)}, but {like_name} has "
-            f"{jax.tree.structure(like)}. {fix}"
+            f"{name} has the structure {structure_of(tree)}, but {like_name} has "
+            f"{structure_of(like)}. {fix}"
         )
     for path, leaf in got.items():
         if np.shape(leaf) != np.shape(expected[path]):

@@ -9,6 +9,8 @@ import jax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+from jtrain._core.tree import structure_of
+
 
 def swap_primitive(
     fn: Callable[..., Any], old: core.Primitive, new: core.Primitive
@@ -38,7 +40,7 @@ def swap_primitive(
     def swapped(*args: Any) -> Any:
         program, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
         results = core.jaxpr_as_fun(rewrite(program))(*jax.tree.leaves(args))
-        return jax.tree.structure(shapes).unflatten(results)
+        return structure_of(shapes).unflatten(results)
 
     return swapped
 
@@ -76,7 +78,7 @@ def inputs_read(jaxpr: core.Jaxpr, outputs: list[bool]) -> list[bool]:
 def hoist(fn: Callable[[Any], Any], example: Any) -> tuple[Callable[[Any, Any], Any], list[Any]]:
     """Returns `pure` and the values that `fn` closes over, with `pure(values, x) == fn(x)`."""
     program, shapes = jax.make_jaxpr(fn, return_shape=True)(example)
-    jaxpr, structure = program.jaxpr, jax.tree.structure(shapes)
+    jaxpr, structure = program.jaxpr, structure_of(shapes)
 
     def pure(values: list[Any], x: Any) -> Any:
         return structure.unflatten(jax.core.eval_jaxpr(jaxpr, values, *jax.tree.leaves(x)))

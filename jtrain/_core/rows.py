@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jtrain._core.checks import check_int
-from jtrain._core.tree import PyTree, dtype_of, expand, named_leaves, widen
+from jtrain._core.tree import PyTree, dtype_of, expand, named_leaves, structure_of, widen
 
 DENSIFY = "Put jtrain.densify() before every transformation that does not know Rows."
 
@@ -43,7 +43,7 @@ def flatten(tree: PyTree, root: str) -> tuple[list[Any], Any]:
     """Flattens a tree of gradients or updates. Each `Rows` is checked, and comes with flat ids."""
     leaves = named_leaves(tree, root, is_rows)
     checked = [_checked(name, leaf) if is_rows(leaf) else leaf for name, leaf in leaves]
-    return checked, jax.tree.structure(tree, is_leaf=is_rows)
+    return checked, structure_of(tree, is_leaf=is_rows)
 
 
 def dense_shapes(tree: PyTree) -> PyTree:

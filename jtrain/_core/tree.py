@@ -31,7 +31,7 @@ def is_key(leaf: Any) -> bool:
 
 def wide_dtype(*dtypes: DTypeLike) -> np.dtype:
     """Returns the dtype to take sums in: the widest of `dtypes`, and at least float32."""
-    floats = [d for d in map(jnp.dtype, dtypes) if jnp.issubdtype(d, jnp.inexact)]
+    floats = [jnp.dtype(d) for d in dtypes if jnp.issubdtype(d, jnp.inexact)]
     return np.result_type(np.float32, *(d for d in floats if d.itemsize >= 4))
 
 
@@ -94,6 +94,11 @@ def replace(tree: PyTree, kind: type[T], fn: Callable[[str, T], Any], root: str 
         return fn(root + jax.tree_util.keystr(path), node) if isinstance(node, kind) else node
 
     return jax.tree.map_with_path(visit, tree, is_leaf=instance_of(kind))
+
+
+def structure_of(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> Any:
+    """`jax.tree.structure`, whose result type checkers cannot see into."""
+    return jax.tree.structure(tree, is_leaf)
 
 
 def unzip(structure: Any, rows: list[tuple[Any, ...]], width: int) -> tuple[PyTree, ...]:

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -71,7 +72,8 @@ class Batches:
             return np.concatenate([leaf, np.zeros((rows - len(leaf), *leaf.shape[1:]), leaf.dtype)])
 
         data = data if len(indices) == rows else jax.tree.map(pad, data)
-        return Batch(data, np.arange(rows) < len(indices))
+        mask: Any = np.arange(rows) < len(indices)
+        return Batch(data, mask)
 
     def _read_ahead(self) -> Iterator[Batch]:
         reader = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="jtrain-prefetch")

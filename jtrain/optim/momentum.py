@@ -47,7 +47,7 @@ class Rule(NamedTuple):
     rate_in_velocity: bool
     sparse_updates: bool
     scale: ArrayLike = 1.0
-    go: ArrayLike = True
+    go: Any = True
 
     def __call__(self, grad: Any, velocity: jax.Array) -> tuple[Any, jax.Array]:
         """Returns the update, in at least float32, and the new velocity."""

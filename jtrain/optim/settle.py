@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jtrain._core.tree import PyTree, cast_like, find, named_leaves, replace
+from jtrain._core.tree import PyTree, cast_like, find, named_leaves, replace, structure_of
 from jtrain.optim import ledger as lazy_rows
 from jtrain.optim.ledger import Account, Ledger
 from jtrain.optim.trainer import MomentumSGDState
@@ -38,7 +38,7 @@ def settle(params: PyTree, opt_state: optax.OptState) -> tuple[PyTree, optax.Opt
         return state
 
     opt_state = replace(opt_state, MomentumSGDState, pay)
-    return jax.tree.structure(params).unflatten(leaves.values()), opt_state
+    return structure_of(params).unflatten(leaves.values()), opt_state
 
 
 @jax.jit
@@ -50,7 +50,7 @@ def _settled(both: tuple[dict[str, Any], Any]) -> tuple[dict[str, Any], Momentum
         if jnp.issubdtype(stored[1].dtype, jnp.inexact):
             stored = cast_like(lazy_rows.catch_up(ledger, account, *stored), stored)
         settled[path], velocities[path] = stored
-    velocity = jax.tree.structure(state.motion.velocity).unflatten(velocities.values())
+    velocity = structure_of(state.motion.velocity).unflatten(velocities.values())
     accounts = replace(ledger.accounts, Account, lambda _, old: lazy_rows.paid(old, ledger.clock))
     return settled, state._replace(
         motion=state.motion._replace(velocity=velocity), ledger=ledger._replace(accounts=accounts)

@@ -9,7 +9,7 @@ import optax
 from jtrain._core import rows
 from jtrain._core.checks import check_alike
 from jtrain._core.control import when
-from jtrain._core.tree import PyTree, dtype_of, is_float, widen
+from jtrain._core.tree import PyTree, dtype_of, is_float, structure_of, widen
 from jtrain.optim.setting import as_real
 
 
@@ -22,7 +22,7 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     leaves, structure = rows.flatten(updates, "updates")
     updates = structure.unflatten(leaves)
     shapes = rows.dense_shapes(updates)
-    if jax.tree.structure(shapes, _absent) == jax.tree.structure(params, _absent):
+    if structure_of(shapes, _absent) == structure_of(params, _absent):
         shapes = jax.tree.map(_or_param, params, shapes, is_leaf=_absent)
     check_alike("updates", shapes, "params", params, "Updates must be like the parameters.")
     return jax.tree.map(_add, params, updates, is_leaf=_absent)

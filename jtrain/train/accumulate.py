@@ -8,7 +8,16 @@ import jax.numpy as jnp
 from jtrain._core.batch import Batch, as_batch
 from jtrain._core.checks import check_flags, check_key
 from jtrain._core.collectives import AxisName, axis_size, psum
-from jtrain._core.tree import PyTree, cast_like, divide, dtype_of, is_float, wide_dtype, widen
+from jtrain._core.tree import (
+    PyTree,
+    cast_like,
+    divide,
+    dtype_of,
+    is_float,
+    structure_of,
+    wide_dtype,
+    widen,
+)
 from jtrain.stats import grad_norm
 from jtrain.train import model_state, whole_batch
 from jtrain.train.devices import mesh_of, on_mesh
@@ -83,7 +92,8 @@ def accumulate_grads(
     check_flags(noise_scale=noise_scale)
 
     def local(shared: Any, batch: Batch, split: Split) -> Accumulated:
-        return accumulate_local(loss_fn, *shared, batch, split, noise_scale)
+        params, state, key = shared
+        return accumulate_local(loss_fn, params, state, key, batch, split, noise_scale)
 
     @jax.jit
     def whole(shared: Any, batch: Batch) -> Accumulated:
@@ -109,7 +119,7 @@ def accumulate_local(
             "noise_scale compares pieces of the batch, but there is only one. Use two "
             "micro_batches or more, or several devices."
         )
-    leaves, structure = jax.tree.flatten(params)
+    leaves, structure = jax.tree.leaves(params), structure_of(params)
 
     def with_floats(floats: list[Any], others: list[Any]) -> PyTree:
         rest = iter(floats)

@@ -81,7 +81,8 @@ def check_split(
         raise ValueError(f"check_split needs a batch of two examples or more to cut, got {size}.")
 
     def local(shared: Any, batch: Batch, split: Split) -> Accumulated:
-        return accumulate_local(loss_fn, *shared, batch, split)
+        params, state, key = shared
+        return accumulate_local(loss_fn, params, state, key, batch, split)
 
     run = jax.jit(on_mesh, static_argnums=(0, 1, 4))
     nudged, jitters = _nudged(params), []

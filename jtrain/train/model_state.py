@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jtrain._core.collectives import AxisName, varying, varying_axes
-from jtrain._core.tree import PyTree, divide, expand, is_float, is_key, replace, widen
+from jtrain._core.tree import PyTree, divide, expand, is_float, is_key, replace, structure_of, widen
 from jtrain.nn.batchnorm import BatchNormState, advance
 from jtrain.nn.stand_in import Report
 from jtrain.train.model import Site, pooled
@@ -39,7 +39,7 @@ def averaged(old: PyTree, new: PyTree, changes: Any, examples: jax.Array, axis: 
         return lax.pmax(varying(new, axis), axis)
 
     leaves = map(agree, jax.tree.leaves(old), jax.tree.leaves(new), changes)
-    return jax.tree.structure(old).unflatten(leaves)
+    return structure_of(old).unflatten(leaves)
 
 
 def advanced(state: PyTree, reports: dict[Site, Report]) -> PyTree:

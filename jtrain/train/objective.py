@@ -9,7 +9,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from jtrain._core.batch import Loss
-from jtrain._core.tree import PyTree, divide, dtype_of, expand, named_leaves, wide_dtype, widen
+from jtrain._core.tree import (
+    PyTree,
+    divide,
+    dtype_of,
+    expand,
+    named_leaves,
+    structure_of,
+    wide_dtype,
+    widen,
+)
 
 
 @jax.tree_util.register_dataclass
@@ -78,7 +87,7 @@ def add_up(loss: Loss, mask: jax.Array, may_be_masked: bool) -> Sums:
                 "examples that loss_fn got, or to be their mean, a scalar."
             )
         norms.append(weights.sum() if leaf.shape == values.shape else examples)
-    tree = jax.tree.structure(loss.metrics).unflatten
+    tree = structure_of(loss.metrics).unflatten
     seed = 2.0 ** -math.ceil(math.log2(max(values.size, len(mask))))
     return Sums(total(values, weights), weights.sum(), examples, tree(sums), tree(norms), seed)
 

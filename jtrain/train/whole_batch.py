@@ -75,8 +75,8 @@ def solve(model: Model) -> Solution:
         solution = solution._replace(moments=solution.moments | found)
     for sites, turns in reversed(stages):
         zeros = {site: (jnp.zeros_like(solution.moments[site].first),) * 2 for site in sites}
-        start = {site: solution.sensitivity.get(site, zeros[site]) for site in sites}
-        found = _iterate(model, _backward, solution, start, turns)
+        guess = {site: solution.sensitivity.get(site, zeros[site]) for site in sites}
+        found = _iterate(model, _backward, solution, guess, turns)
         solution = solution._replace(sensitivity=solution.sensitivity | found)
     return solution
 

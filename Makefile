@@ -1,0 +1,34 @@
+# Each target makes its own virtual environment under .venv/. PYTHON chooses the interpreter,
+# and with it the newest jax that it can run.
+PYTHON ?= python3
+TAG := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+DEMO := .venv/demo-$(TAG)
+DEV := .venv/dev-$(TAG)
+BENCH := .venv/bench-$(TAG)
+
+.PHONY: demo test lint bench dev peers
+
+demo: $(DEMO)/ready
+	$(DEMO)/bin/python -m jtrain $(ARGS)
+
+test: dev
+	$(DEV)/bin/python -m pytest -q $(ARGS)
+
+lint: dev
+	$(DEV)/bin/ruff check .
+	$(DEV)/bin/ruff format --check .
+	$(DEV)/bin/mypy
+
+bench: $(BENCH)/ready
+	$(BENCH)/bin/python -m benchmarks $(ARGS)
+
+dev: $(DEV)/ready
+
+# PyTorch is large, so the tests that compare with it are skipped unless it is added.
+peers: dev
+	$(DEV)/bin/python -m pip install -q torch==2.13.0
+
+.venv/%-$(TAG)/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q --no-compile -e ".[$*]"
+	touch $@
