@@ -46,12 +46,15 @@ def torch_sparse(rows: int, values: jax.Array, first_ids: np.ndarray, warm_up: i
 def update_race(rows: int) -> Race:
     ids, (values,) = np.random.default_rng(0).integers(rows, size=IDS), normal((IDS, WIDTH))
     table, sparse = jnp.zeros((rows, WIDTH)), jt.Rows(jnp.asarray(ids), values, rows)
+    dense = optax.sgd(0.01, 0.9)
     contenders = [
         updating("jtrain", trainer(), table, [sparse]),
-        updating("optax, dense", optax.sgd(0.01, 0.9), table, [table.at[ids].add(values)]),
+        updating("optax, from the same rows", optax.chain(jt.densify(), dense), table, [sparse]),
+        updating("optax, given the dense gradient", dense, table, [table.at[ids].add(values)]),
     ]
     want = np.array(contenders[0].run()[0])
-    check_same(contenders[1].run()[0], want)
+    for contender in contenders[1:]:
+        check_same(contender.run()[0], want)
     if optional("torch"):
         check_same(torch_sparse(rows, values, ids, 0).run().cpu().numpy(), want)
         contenders.append(torch_sparse(rows, values, ids, 100))

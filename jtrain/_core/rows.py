@@ -28,11 +28,20 @@ class Rows:
     num_rows: int = dataclasses.field(metadata={"static": True})
     # On an update from `momentum_sgd`: the share that every row loses once `values` are added.
     _decay: jax.Array | None = dataclasses.field(default=None, repr=False, kw_only=True)
+    # Whether jtrain made them: flat, in range and without repeats, so there is no work to redo.
+    _merged: bool = dataclasses.field(
+        default=False, repr=False, kw_only=True, metadata={"static": True}
+    )
     # Arithmetic on each leaf of a tree would change `ids` too, not always in dtype. It does
     # change the dtype of this empty boolean leaf.
     _seal: Any = dataclasses.field(
         default_factory=lambda: np.zeros(0, bool), repr=False, kw_only=True
     )
+
+
+def holding(rows: Rows, values: jax.Array) -> Rows:
+    """Returns the same rows with other values."""
+    return dataclasses.replace(rows, values=values)
 
 
 def is_rows(node: Any) -> bool:
@@ -63,6 +72,9 @@ def _checked(name: str, rows: Rows) -> Rows:
             f"{name} is a Rows whose ids ({ids.dtype}) are not integers, or went through a "
             f"transformation that took them for gradients. {DENSIFY}"
         )
+    if rows._merged:
+        real = expand(ids < rows.num_rows, values.ndim)
+        return dataclasses.replace(rows, ids=ids, values=jnp.where(real, values, 0))
     check_int(f"{name}.num_rows", rows.num_rows, 0)
     if values.shape[: ids.ndim] != ids.shape:
         raise ValueError(
@@ -88,18 +100,20 @@ def as_index(ids: jax.Array) -> jax.Array:
     return ids.astype(int) if ids.dtype.itemsize < 4 else ids
 
 
-def distinct(ids: jax.Array, num_rows: int) -> jax.Array:
-    """Returns the distinct ids, sorted, and padded to the same length."""
-    ids = jnp.sort(ids)
+def without_repeats(ids: jax.Array, num_rows: int) -> jax.Array:
+    """Turns all but the first of equal ids, which must be sorted, into padding."""
     repeat = jnp.concatenate([jnp.zeros_like(ids[:1], bool), ids[1:] == ids[:-1]])
-    return jnp.sort(jnp.where(repeat, num_rows, ids))
+    return jnp.where(repeat, num_rows, ids)
 
 
 def merged(rows: Rows) -> Rows:
     """Adds up the repeated ids of flat rows, in at least float32."""
-    ids, values = distinct(rows.ids, rows.num_rows), widen(rows.values)
+    values = widen(rows.values)
+    if rows._merged:
+        return holding(rows, values)
+    ids = jnp.sort(rows.ids, stable=False)
     summed = jnp.zeros_like(values).at[jnp.searchsorted(ids, rows.ids)].add(values)
-    return Rows(ids, summed, rows.num_rows)
+    return Rows(without_repeats(ids, rows.num_rows), summed, rows.num_rows, _merged=True)
 
 
 def densified(rows: Rows) -> jax.Array:

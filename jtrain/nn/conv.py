@@ -7,19 +7,18 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
 from jtrain._core.checks import check_int
 from jtrain._core.tree import wide_dtype
-from jtrain.nn.fast_conv import fast_convolutions, patches
+from jtrain.nn.fast_conv import fast_convolutions
 
 Pair: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
 
 _WEIGHT_LAYOUTS = {"NHWC": "HWIO", "NCHW": "OIHW"}
-# Beyond this many elements in a window, one slice for each costs too much to compile.
-_MAX_SLICES = 16
 
 
 def conv2d(
@@ -88,9 +87,10 @@ def max_pool(
     padding: Padding = 0,
     layout: str = "NHWC",
 ) -> jax.Array:
-    """Takes the maximum of each window. Among equals, the first gets the gradient.
+    """Takes the maximum of each window.
 
     `stride` defaults to `window`. Padding never wins. The arguments are those of `conv2d`.
+    Equal maxima share the gradient if `stride == window`; otherwise the first gets it.
 
     >>> max_pool(jnp.arange(8.0).reshape(1, 2, 4, 1), 2).ravel().tolist()
     [5.0, 7.0]
@@ -109,11 +109,32 @@ def max_pool(
 
     if any(map(any, pads)):
         x = jnp.pad(x, place(pads, (0, 0)), constant_values=lowest)
-    if math.prod(window) > _MAX_SLICES:
+    if strides != window:
         start = x.dtype.type(lowest)
         return lax.reduce_window(x, start, lax.max, place(window, 1), place(strides, 1), "VALID")
-    views = patches(x, place(window, 1), place(strides, 1))
-    return functools.reduce(lambda a, b: jnp.where((b > a) | jnp.isnan(b), b, a), views)
+    # Windows that tile the image are axes of a reshape, whose gradient is far cheaper.
+    first = layout.index("H")
+    (height, width), (rows, columns) = window, np.floor_divide(x.shape[first : first + 2], window)
+    x = x[place((slice(rows * height), slice(columns * width)), slice(None))]
+    tiles = x.reshape(*x.shape[:first], rows, height, columns, width, *x.shape[first + 2 :])
+    return _tile_max(tiles, (first + 1, first + 3))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _tile_max(tiles: jax.Array, axes: tuple[int, int]) -> jax.Array:
+    # Not `tiles.max(axes)`: in jax 0.10, that drops NaN on the CPU.
+    for axis in reversed(axes):
+        tiles = functools.reduce(jnp.maximum, jnp.unstack(tiles, axis=axis))
+    return tiles
+
+
+@_tile_max.defjvp
+def _tile_max_jvp(axes: tuple[int, int], primals: Any, tangents: Any) -> Any:
+    best = _tile_max(primals[0], axes)
+    if not jnp.issubdtype(best.dtype, jnp.floating):
+        return best, np.zeros(best.shape, jax.dtypes.float0)
+    wins = (primals[0] == jnp.expand_dims(best, axes)).astype(best.dtype)
+    return best, (wins * tangents[0]).sum(axes) / wins.sum(axes)
 
 
 def im2col(x: ArrayLike, kernel: Pair, *, stride: Pair = 1, padding: Padding = 0) -> jax.Array:
@@ -124,7 +145,12 @@ def im2col(x: ArrayLike, kernel: Pair, *, stride: Pair = 1, padding: Padding = 0
     """
     x, kernel = _images(x, "NCHW"), _pair("kernel", kernel)
     strides, pads = _geometry(x, "NCHW", kernel, stride, padding)
-    views = patches(jnp.pad(x, ((0, 0), (0, 0), *pads)), (1, 1, *kernel), (1, 1, *strides))
+    x = jnp.pad(x, ((0, 0), (0, 0), *pads))
+    height, width = (size - k + 1 for size, k in zip(x.shape[2:], kernel, strict=True))
+    views = [
+        lax.slice(x, (0, 0, i, j), (*x.shape[:2], i + height, j + width), (1, 1, *strides))
+        for i, j in np.ndindex(kernel)
+    ]
     return jnp.stack(views, 2).reshape(*x.shape[:2], *kernel, *views[0].shape[2:])
 
 

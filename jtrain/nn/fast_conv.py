@@ -33,15 +33,6 @@ def fast_convolutions(fn: Callable[..., Any]) -> Callable[..., Any]:
     return swap_primitive(fn, conv_general_dilated_p, _conv_p)
 
 
-def patches(x: jax.Array, window: Sequence[int], strides: Sequence[int]) -> list[jax.Array]:
-    """Returns, for each position in the window, what it sees as the window slides over `x`."""
-    spans = [n - k + 1 for n, k in zip(x.shape, window, strict=True)]
-    return [
-        lax.slice(x, start, [a + n for a, n in zip(start, spans, strict=True)], strides)
-        for start in itertools.product(*map(range, window))
-    ]
-
-
 def _stock(params: dict[str, Any]) -> Callable[..., jax.Array]:
     return functools.partial(conv_general_dilated_p.bind, **params)
 

@@ -18,7 +18,7 @@ class ListedRows:
     """A table as a loss function sees it in a sparse step: only the rows that the batch lists.
 
     Attributes:
-      ids: sorted and distinct, then padded with the number of rows.
+      ids: sorted; the number of rows stands for none.
       values: their rows, in at least float32, so that repeated lookups sum their gradients in it.
       seal: no PRNG keys. Arithmetic on every leaf of the parameters, such as an L2 penalty, would
         miss the other rows in silence; this leaf makes it fail.

@@ -93,7 +93,7 @@ def observe(state: ClipState, norm: jax.Array, limit: ArrayLike) -> ClipState:
 
 def _scaled(leaf: Any, scale: jax.Array) -> Any:
     if rows.is_rows(leaf):
-        return rows.Rows(leaf.ids, _scaled(leaf.values, scale), leaf.num_rows)
+        return rows.holding(leaf, _scaled(leaf.values, scale))
     if not is_float(leaf):
         return leaf
     wide = widen(leaf)

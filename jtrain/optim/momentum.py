@@ -1,5 +1,6 @@
 """Momentum: as pure functions, and as an optax transformation."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -57,12 +58,12 @@ class Rule(NamedTuple):
         if not self.sparse_updates:
             return self.step(grad, velocity)
         update, moved = self.step(grad.values, rows.take(velocity, grad.ids))
-        return Rows(grad.ids, update, grad.num_rows), velocity.at[grad.ids].set(moved, mode="drop")
+        return rows.holding(grad, update), velocity.at[grad.ids].set(moved, mode="drop")
 
     def touched(self, grad: Rows) -> Rows:
         """Merges repeated ids. A step that is held back touches no row."""
         grad = rows.merged(grad)
-        return Rows(jnp.where(self.go, grad.ids, grad.num_rows), grad.values, grad.num_rows)
+        return dataclasses.replace(grad, ids=jnp.where(self.go, grad.ids, grad.num_rows))
 
     def step(self, grad: Any, velocity: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Steps every element of `velocity`."""
@@ -221,5 +222,5 @@ def narrow(update: Any, grad: Any) -> Any:
     """Gives an update the dtype of its gradient."""
     dtype = dtype_of(grad.values if rows.is_rows(grad) else grad)
     if rows.is_rows(update):
-        return Rows(update.ids, update.values.astype(dtype), update.num_rows, _decay=update._decay)
+        return rows.holding(update, update.values.astype(dtype))
     return update.astype(dtype)

@@ -1,5 +1,6 @@
 """DyNet's `MomentumSGDTrainer`: clipping, momentum and weight decay in one pass."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,6 @@ from jax.typing import ArrayLike
 
 from jtrain._core import rows
 from jtrain._core.checks import check_alike, check_flags, check_number
-from jtrain._core.rows import Rows
 from jtrain._core.tree import PyTree, select, unzip
 from jtrain.optim import ledger as lazy_rows
 from jtrain.optim.clip import ClipState, as_limit, clip_gradients, observe
@@ -97,7 +97,7 @@ def momentum_sgd(
     ) -> tuple[PyTree, MomentumSGDState]:
         grads, structure = flatten_grads(updates, state.motion.velocity)
         velocity, shrink = state.motion.velocity, state.shrink.follow(weight_decay)
-        norm = grad_norm(updates)
+        norm = grad_norm([rows.merged(grad) if rows.is_rows(grad) else grad for grad in grads])
         go = jnp.isfinite(norm)
         if params is None:
             _refuse_without_params(lazy, weight_decay, shrink.value)
@@ -148,7 +148,7 @@ def _step(
     update, velocity = rule(grad, velocity)
     if rows.is_rows(update):
         # `apply_updates` shrinks the table in place, and only if there is decay.
-        update = Rows(update.ids, update.values, update.num_rows, _decay=decay)
+        update = dataclasses.replace(update, _decay=decay)
     elif param is not None:
         update = _decayed(update, param, decay)
     return narrow(update, grad), velocity, None
@@ -179,7 +179,7 @@ def _lazy_step(
     listed, account = lazy_rows.withdraw(account, now, grad.ids, rule.go)
     update, moved = step(grad.values, listed, *lazy_rows.take((param, velocity), grad.ids))
     velocity = velocity.at[grad.ids].set(moved, mode="drop")
-    return Rows(grad.ids, update, grad.num_rows), velocity, account
+    return rows.holding(grad, update), velocity, account
 
 
 def _decayed(update: jax.Array, param: jax.Array, decay: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import optax
 from jtrain._core import rows
 from jtrain._core.checks import check_alike
 from jtrain._core.control import when
-from jtrain._core.tree import PyTree, dtype_of, is_float, structure_of, widen
+from jtrain._core.tree import PyTree, dtype_of, is_float, structure_of, wide_dtype, widen
 from jtrain.optim.setting import as_real
 
 
@@ -41,12 +41,16 @@ def _add(param: Any, update: Any) -> Any:
         return param
     if not rows.is_rows(update):
         return jnp.asarray(param + update, dtype_of(param))
-    table, added = jnp.asarray(param), rows.merged(update)
-    moved = (rows.take(table, added.ids) + added.values).astype(table.dtype)
-    table = table.at[added.ids].set(moved, mode="drop")
+    table = jnp.asarray(param)
+    if table.dtype == wide_dtype(table.dtype):
+        table = table.at[update.ids].add(update.values.astype(table.dtype), mode="drop")
+    else:  # Repeats are added up in float32, and the result is rounded once.
+        added = rows.merged(update)
+        moved = rows.take(table, added.ids) + added.values
+        table = table.at[added.ids].set(moved.astype(table.dtype), mode="drop")
     if update._decay is None:
         return table
-    decay = as_real(update._decay, widen(moved))
+    decay = as_real(update._decay, widen(update.values))
     return when(decay != 0, lambda table: widen(table) - decay * widen(table), table)
 
 

@@ -18,7 +18,7 @@ from jtrain.train.pieces import fill, filler
 
 
 class Table(NamedTuple):
-    """A table's shape and dtype, and the distinct ids that the whole batch lists in it."""
+    """A table's shape and dtype, and the ids that the whole batch lists in it, sorted."""
 
     like: jax.ShapeDtypeStruct
     ids: jax.Array
@@ -49,7 +49,7 @@ def find_tables(
         ids = jnp.where(mask.any() & (ids >= 0) & (ids < len(table)), ids, len(table))
         ids = ids if axis is None else lax.all_gather(ids, axis, tiled=True)
         like = jax.ShapeDtypeStruct(table.shape, table.dtype)
-        tables[jax.tree_util.keystr(path)] = Table(like, rows.distinct(ids, len(table)))
+        tables[jax.tree_util.keystr(path)] = Table(like, jnp.sort(ids, stable=False))
     return tables
 
 
@@ -91,6 +91,9 @@ def as_rows(tables: dict[str, Table], grads: PyTree) -> PyTree:
     """Turns gradients of the rows from `read` into `Rows`."""
 
     def wrap(name: str, table: Table, values: jax.Array) -> rows.Rows:
-        return rows.Rows(table.ids, values.astype(table.like.dtype), table.like.shape[0])
+        # A lookup finds the first of equal ids, so the others have no gradient.
+        size = table.like.shape[0]
+        ids = rows.without_repeats(table.ids, size)
+        return rows.Rows(ids, values.astype(table.like.dtype), size, _merged=True)
 
     return _each(tables, wrap, grads)

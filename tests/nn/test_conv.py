@@ -65,8 +65,9 @@ def test_conv2d_and_im2col(image, kernel, stride, padding, channels_first):
 
 
 @given(pairs(5, 8), pairs(2, 5), pairs(1, 3), pairs(0, 1))
-def test_max_pool_with_ties(image, window, stride, padding):
-    x = np.random.default_rng(0).integers(-9, -5, (2, *image, 3)).astype(np.float32)
+def test_max_pool(image, window, stride, padding):
+    x = np.random.default_rng(0).uniform(-9, -5, (2, *image, 3)).astype(np.float32)
+    stride = window if sum(image) % 2 else stride
     ours = functools.partial(jt.max_pool, window=window, stride=stride, padding=padding)
 
     def stock(x):
@@ -81,7 +82,18 @@ def test_max_pool_with_ties(image, window, stride, padding):
     assert_close(with_gradient(ours, x), with_gradient(stock, x), 1e-4)
 
 
-def test_max_pool_keeps_nan_and_takes_integers():
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+@pytest.mark.parametrize("place", [(0, 0, 0, 0), (1, 1, 1, 1)])
+def test_max_pool_keeps_nan_in_a_large_array(layout, place):
+    pooled = jax.jit(functools.partial(jt.max_pool, window=2, layout=layout))
+    assert np.isnan(pooled(jnp.ones((32,) * 4).at[place].set(jnp.nan))).sum() == 1
+
+
+def test_max_pool_with_ties_nan_and_integers():
+    assert_same(
+        jax.grad(lambda x: jt.max_pool(x, 2).sum())(jnp.ones((1, 2, 2, 1))).ravel(),
+        np.full(4, 0.25),
+    )
     assert np.isnan(jt.max_pool(jnp.ones((1, 2, 2, 1)).at[0, 1, 0].set(jnp.nan), 2))
     assert jt.max_pool(np.full((1, 1, 1, 1), -5, np.int8), 2, padding="SAME") == -5
 
