@@ -5,6 +5,7 @@ TAG := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 DEMO := .venv/demo-$(TAG)
 DEV := .venv/dev-$(TAG)
 BENCH := .venv/bench-$(TAG)
+TORCH := torch==2.13.0
 
 .PHONY: demo test lint bench dev peers
 
@@ -26,9 +27,9 @@ dev: $(DEV)/ready
 
 # PyTorch is large, so the tests that compare with it are skipped unless it is added.
 peers: dev
-	$(DEV)/bin/python -m pip install -q torch==2.13.0
+	$(DEV)/bin/python -m pip install -q $(TORCH)
 
 .venv/%-$(TAG)/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install -q --no-compile -e ".[$*]"
+	$(@D)/bin/python -m pip install -q --no-compile -e ".[$*]" $(if $(filter bench,$*),$(TORCH))
 	touch $@

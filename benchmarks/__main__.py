@@ -1,14 +1,15 @@
-"""Runs the benchmarks, and prints one Markdown table."""
+"""Runs the benchmarks, prints one Markdown table, and draws one chart."""
 
 import argparse
 import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 
-from benchmarks import convnet, norm_modes, parts, scaling, tables, transformer
-from benchmarks.harness import Race, time_in_turn
+from benchmarks import chart, convnet, norm_modes, parts, scaling, tables, transformer
+from benchmarks.harness import Race, optional, time_in_turn
 
 GROUPS = {
     "step": convnet.step_races,
@@ -42,6 +43,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"of {', '.join(GROUPS)}; by default, all")
     parser.add_argument("--seconds", type=float, default=4, help="to spend timing each race")
+    parser.add_argument("--chart", type=Path, default="build/speed.png", help="where to draw it")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.groups) - GROUPS.keys():
@@ -57,9 +59,15 @@ def main() -> None:
     print("| work | contender | ms | ratio | temporary MiB | compile s |")
     print("|---|---|--:|--:|--:|--:|", flush=True)
     # A process for each group, so that one's memory and devices do not affect the next.
+    rows = []
     for group in options.groups or GROUPS:
         command = ["-m", "benchmarks", group, "--child", "--seconds", str(options.seconds)]
-        subprocess.run([sys.executable, *command], check=True)
+        child = subprocess.run([sys.executable, *command], check=True, stdout=subprocess.PIPE)
+        print(text := child.stdout.decode(), end="", flush=True)
+        rows += [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()]
+    if optional("matplotlib"):
+        chart.draw(rows, options.chart, f"jax {jax.__version__}")
+        print(f"\nThe chart is in {options.chart}.")
 
 
 main()

@@ -52,7 +52,7 @@ def batchnorm_races() -> Iterator[Race]:
         return looped(name, jitted, (x, x, params, list(state)), [(params, x, dy)])
 
     def in_flax(fast: bool, params: Any, x: jax.Array) -> Any:
-        module = optional("flax").linen.BatchNorm(False, momentum=0.9, use_fast_variance=fast)
+        module = optional("flax.linen").BatchNorm(False, momentum=0.9, use_fast_variance=fast)
         variables = {
             "params": {"scale": params[0], "bias": params[1]},
             "batch_stats": state._asdict(),

@@ -55,7 +55,7 @@ def save(
     root = Path(directory).expanduser().resolve()
     leaves = named_leaves(train_state, "train_state")
     arrays = [to_host(leaf) for _, leaf in leaves]
-    manifest = {
+    manifest: dict[str, Any] = {
         "format": _FORMAT,
         "settings": _as_json(settings),
         "leaves": [
@@ -66,6 +66,8 @@ def save(
     step, earlier = int(to_host(train_state.step).flat[0]), _steps(root)
     if earlier and earlier[-1] >= step:
         if step in earlier and _manifest(root, step)["leaves"] == manifest["leaves"]:
+            for index, entry in enumerate(manifest["leaves"]):
+                _read(root, step, index, entry)  # Raises if what is there is damaged.
             return
         raise FileExistsError(
             f"{root} holds a checkpoint of step {earlier[-1]}, which would hide or be replaced by "
@@ -76,7 +78,8 @@ def save(
     _write(root / str(step), arrays, manifest)
     if jax.process_index() == 0:
         _flush([*(root / str(step)).rglob("*"), root / str(step), root, root.parent])
-        _prune(root, [] if keep is None else [*earlier, step][:-keep])
+        ours = [old for old in [*earlier, step] if (root / str(old) / "manifest").is_dir()]
+        _prune(root, [] if keep is None else ours[:-keep])
     _wait_for_all()
 
 
@@ -100,6 +103,7 @@ def restore(
       ValueError: if it is damaged, or of another model or other settings.
     """
     _check_state("like", like)
+    need("tensorstore", "checkpoint")  # Now, and not at a run's first save.
     root = Path(directory).expanduser().resolve()
     steps = _steps(root)
     if not steps or (step is not None and step not in steps):

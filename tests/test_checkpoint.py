@@ -132,7 +132,15 @@ def test_damage_is_named_and_nothing_is_touched(tmp_path, damage):
     before = contents(tmp_path)
     with pytest.raises(ValueError, match=message):
         restore(tmp_path, fresh())
+    with pytest.raises(ValueError, match=message):
+        save(tmp_path, at(4))
     assert contents(tmp_path) == before
+
+
+def test_a_numbered_folder_that_is_no_checkpoint_is_never_deleted(tmp_path):
+    (tmp_path / "1").mkdir()
+    save(tmp_path, at(2), keep=1)
+    assert (tmp_path / "1").exists()
 
 
 def test_a_disk_that_takes_no_more_loses_no_earlier_checkpoint(tmp_path):

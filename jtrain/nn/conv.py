@@ -117,24 +117,11 @@ def max_pool(
     (height, width), (rows, columns) = window, np.floor_divide(x.shape[first : first + 2], window)
     x = x[place((slice(rows * height), slice(columns * width)), slice(None))]
     tiles = x.reshape(*x.shape[:first], rows, height, columns, width, *x.shape[first + 2 :])
-    return _tile_max(tiles, (first + 1, first + 3))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _tile_max(tiles: jax.Array, axes: tuple[int, int]) -> jax.Array:
-    # Not `tiles.max(axes)`: in jax 0.10, that drops NaN on the CPU.
-    for axis in reversed(axes):
-        tiles = functools.reduce(jnp.maximum, jnp.unstack(tiles, axis=axis))
-    return tiles
-
-
-@_tile_max.defjvp
-def _tile_max_jvp(axes: tuple[int, int], primals: Any, tangents: Any) -> Any:
-    best = _tile_max(primals[0], axes)
-    if not jnp.issubdtype(best.dtype, jnp.floating):
-        return best, np.zeros(best.shape, jax.dtypes.float0)
-    wins = (primals[0] == jnp.expand_dims(best, axes)).astype(best.dtype)
-    return best, (wins * tangents[0]).sum(axes) / wins.sum(axes)
+    axes = first + 1, first + 3
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return tiles.max(axes)
+    # In jax 0.10, the CPU's maximum drops NaN. A sum keeps it.
+    return jnp.where(jnp.isnan(jnp.abs(tiles).sum(axes)), jnp.nan, tiles.max(axes))
 
 
 def im2col(x: ArrayLike, kernel: Pair, *, stride: Pair = 1, padding: Padding = 0) -> jax.Array:

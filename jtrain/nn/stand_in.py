@@ -6,7 +6,7 @@ after all pieces of the batch are seen.
 """
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -85,6 +85,9 @@ class StandIn:
     scope: Scope = dataclasses.field(metadata={"static": True})
     given: tuple[Moments, ...] = ()
     reports: tuple[Report, ...] = ()
+
+    def __iter__(self) -> Iterator[jax.Array]:
+        return iter((self.mean, self.var))
 
 
 class Plan(NamedTuple):

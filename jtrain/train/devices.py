@@ -21,7 +21,11 @@ def on_mesh(
     batch: Batch,
     split: Split,
 ) -> Any:
-    """Calls `fn(shared, this device's rows, split)`, whose result must be the same on all."""
+    """Calls `fn(shared, this device's rows, split)`, whose result must be the same on all.
+
+    Without a mesh, it runs on the one that the batch is explicitly sharded over, if any.
+    """
+    mesh = mesh_of(batch, split._replace(micro_batches=1)) if mesh is None else mesh
     if mesh is None:
         return fn(shared, batch, split)
     size = round_up(max(batch_size(batch), 1), mesh.size)

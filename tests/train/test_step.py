@@ -171,6 +171,17 @@ def test_each_step_draws_new_keys_and_integer_parameters_stay():
         assert (info.loss, run.params["n"], step._cache_size()) == (want, 2, 1)
 
 
+def test_an_explicitly_sharded_batch_needs_no_mesh_argument():
+    def loss_fn(w, state, batch):
+        return w * batch.data
+
+    mesh = mesh_of(4, explicit=True)
+    (batch,) = jt.DistributedDataset(np.arange(7.0)).batches(8, mesh=mesh)
+    step = jt.make_train_step(loss_fn, optax.sgd(1.0), micro_batches=2)
+    run, _ = step(jt.train_init(0.0, None, optax.sgd(1.0), mesh=mesh), batch)
+    assert_close(jt.evaluate(loss_fn, run.params, None, [batch]).loss, -9, 1e-6)
+
+
 def test_mistakes_are_named():
     with pytest.raises(ValueError, match="exactly one"):
         jt.make_train_step(

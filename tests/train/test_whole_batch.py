@@ -119,6 +119,14 @@ def test_models_of_every_shape(x64, model, state, micro_batches, norm_over):
     assert_close((got.grads, got.state), plain(model, state, groups))
 
 
+def test_a_loss_can_read_the_running_statistics():
+    def loss_fn(w, state, batch):
+        mean, var = state
+        return jt.Loss(w * batch.data * (mean + var + state.var)[None], state=state)
+
+    assert jt.accumulate_grads(loss_fn, 1.0, ONE, np.ones((2, 3)), micro_batches=2).loss == 2
+
+
 def test_a_layers_own_groups_win(x64):
     got = jt.accumulate_grads(
         ours(twice, group_size=2), PARAMS, {"a": ONE}, X, micro_batches=3, norm_over="batch"
