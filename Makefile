@@ -31,5 +31,5 @@ peers: dev
 
 .venv/%-$(TAG)/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install -q --no-compile -e ".[$*]" $(if $(filter bench,$*),$(TORCH))
+	$(@D)/bin/python -m pip install -q -e ".[$*]" $(if $(filter bench,$*),$(TORCH))
 	touch $@

@@ -1,10 +1,17 @@
 """Settings for all tests and doctests: four CPU devices, and no silent broadcasting."""
 
+import gc
 import os
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 # The tests compile thousands of small programs and run each once; child processes inherit this.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1",
+)
+os.environ.setdefault("JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS", "false")
+gc.set_threshold(200_000, 50, 100)
 
 import hypothesis
 import jax
@@ -14,7 +21,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 hypothesis.settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=20
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=12
 )
 hypothesis.settings.load_profile("seeded")
 

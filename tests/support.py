@@ -128,3 +128,19 @@ def running(*commands):
             started.append(stack.enter_context(process))
             stack.callback(process.kill)
         yield started
+
+
+@contextlib.contextmanager
+def step_compilations():
+    """Yields a list that gains an entry whenever XLA compiles a training step."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration") and "train_step" in details["fun_name"]:
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

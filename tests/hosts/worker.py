@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jtrain as jt
+from tests.support import step_compilations
 
 SIZE, BATCH, EPOCHS = 23, 5, 2
 
@@ -90,7 +91,6 @@ def run(micro_batches=2, checkpoint=None, stop=None, kill_at=None, devices=None)
         "seen": seen,
         "reads": reads,
         "start": start,
-        "compiled": step._cache_size(),
     }
 
 
@@ -131,4 +131,6 @@ if __name__ == "__main__":
     if step := settings.pop("kill_in_save", None):
         kill_before_commit(step)
     errors = disagreements() if settings.pop("disagree", False) else []
-    print("\n" + json.dumps({**run(**settings), "errors": errors}))
+    with step_compilations() as compilations:
+        results = run(**settings)
+    print("\n" + json.dumps({**results, "errors": errors, "compiled": len(compilations)}))

@@ -11,7 +11,14 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jtrain as jt
-from tests.support import assert_close, assert_same, collectives, mesh_of, temporary_bytes
+from tests.support import (
+    assert_close,
+    assert_same,
+    collectives,
+    mesh_of,
+    step_compilations,
+    temporary_bytes,
+)
 
 WIDTH = 16
 OPTIMIZER = jt.momentum_sgd()
@@ -40,23 +47,15 @@ def images(size, side=4):
 
 @pytest.mark.parametrize("mesh", [None, mesh_of(4), mesh_of(3, explicit=True)])
 def test_one_compilation_a_run(mesh):
-    (params, state), compilations = conv_net(1), []
-
-    def listen(event, duration, **details):
-        if event.endswith("backend_compile_duration") and "train_step" in details["fun_name"]:
-            compilations.append(event)
-
+    params, state = conv_net(1)
     step = jt.make_train_step(conv_loss, OPTIMIZER, micro_batches=2, norm_over=2, mesh=mesh)
     run = jt.train_init(params, state, OPTIMIZER, key=jax.random.key(0), mesh=mesh)
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
+    with step_compilations() as compilations:
         for batch in jt.DistributedDataset(images(20)).batches(8, seed=0, epochs=2, mesh=mesh):
             run, _ = step(run, batch)
             opt_state = jt.set_hyperparams(jt.status(run.opt_state)[1], clip_threshold=None)
             run = run._replace(opt_state=jt.restart(opt_state, 0.1))
         run, _ = step(run, jax.device_get(batch))
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
     assert (len(compilations), run.step) == (1, 7)
 
 
