@@ -11,12 +11,12 @@ os.environ.setdefault(
     "--xla_cpu_parallel_codegen_split_count=1",
 )
 os.environ.setdefault("JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS", "false")
-gc.set_threshold(200_000, 50, 100)
 
 import hypothesis
 import jax
 import pytest
 
+gc.set_threshold(200_000, 50, 100)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
