@@ -13,7 +13,7 @@ print(
 )
 print("|---|--:|--:|---|---|--:|")
 for norm_over, micro_batches in [(8, 2), ("micro_batch", 2), ("batch", 1), ("batch", 2)]:
-    for devices in (2, 8, 64):
+    for devices in (2, 64):
         mesh, optimizer = jax.sharding.Mesh(jax.devices()[:devices], ("data",)), jt.momentum_sgd()
         key = jax.random.key(0)
         state = jt.train_init(*model.init(key, (28, 28, 1), 10), optimizer, key=key, mesh=mesh)

@@ -118,7 +118,7 @@ def max_pool(
     x = x[place((slice(rows * height), slice(columns * width)), slice(None))]
     tiles = x.reshape(*x.shape[:first], rows, height, columns, width, *x.shape[first + 2 :])
     axes = first + 1, first + 3
-    if not jnp.issubdtype(x.dtype, jnp.floating):
+    if jax.__version_info__ >= (0, 12) or not jnp.issubdtype(x.dtype, jnp.floating):
         return tiles.max(axes)
     # In jax 0.10, the CPU's maximum drops NaN. A sum keeps it.
     return jnp.where(jnp.isnan(jnp.abs(tiles).sum(axes)), jnp.nan, tiles.max(axes))
