@@ -14,7 +14,7 @@ import jtrain as jt
 from benchmarks.harness import Contender, Race, check_same, finished, looped, optional, torch_device
 from benchmarks.parts import normal, updating
 
-IDS, WIDTH = 4096, 64
+IDS, WIDTH, UPDATES = 4096, 64, 8
 
 
 def trainer() -> Any:
@@ -27,38 +27,41 @@ def torch_sparse(rows: int, values: jax.Array, first_ids: np.ndarray, warm_up: i
     torch.sparse.check_sparse_tensor_invariants.disable()
     table = torch.zeros(rows, WIDTH, device=torch_device())
     optimizer, rng = torch.optim.SGD([table], 0.01, 0.9), np.random.default_rng(1)
-    ids = itertools.chain([first_ids], (rng.integers(rows, size=IDS) for _ in itertools.count()))
+    ids = itertools.chain(first_ids, (rng.integers(rows, size=IDS) for _ in itertools.count()))
     grad = torch.tensor(np.array(values), device=torch_device())
 
-    def run() -> Any:
-        table.grad = torch.sparse_coo_tensor(
-            torch.tensor(next(ids))[None].to(grad.device), grad, table.shape
-        )
-        optimizer.step()
+    def run(updates: int = UPDATES) -> Any:
+        for own in itertools.islice(ids, updates):
+            table.grad = torch.sparse_coo_tensor(
+                torch.tensor(own)[None].to(grad.device), grad, table.shape
+            )
+            optimizer.step()
         finished(table)
         return table
 
-    for _ in range(warm_up):
-        run()
+    run(warm_up)
     return Contender(f"PyTorch, sparse SGD after {warm_up} steps or more", run)
 
 
 def update_race(rows: int) -> Race:
-    ids, (values,) = np.random.default_rng(0).integers(rows, size=IDS), normal((IDS, WIDTH))
-    table, sparse = jnp.zeros((rows, WIDTH)), jt.Rows(jnp.asarray(ids), values, rows)
-    dense = optax.sgd(0.01, 0.9)
+    """Consecutive updates, as in training. Each has other ids, so its rows are in no cache."""
+    ids = np.random.default_rng(0).integers(rows, size=(UPDATES, IDS))
+    table, (values,) = jnp.zeros((rows, WIDTH)), normal((IDS, WIDTH))
+    sparse = [jt.Rows(jnp.asarray(own), values, rows) for own in ids]
+    dense, sgd = [table.at[own].add(values) for own in ids], optax.sgd(0.01, 0.9)
     contenders = [
-        updating("jtrain", trainer(), table, [sparse]),
-        updating("optax, from the same rows", optax.chain(jt.densify(), dense), table, [sparse]),
-        updating("optax, given the dense gradient", dense, table, [table.at[ids].add(values)]),
+        updating("jtrain", trainer(), table, sparse),
+        updating("optax, apply_if_finite(sgd)", optax.apply_if_finite(sgd, 10), table, dense),
+        updating("optax, sgd alone", sgd, table, dense),
+        updating("optax, sgd alone from the rows", optax.chain(jt.densify(), sgd), table, sparse),
     ]
-    want = np.array(contenders[0].run()[0])
+    want = np.array(jt.settle(*contenders[0].run())[0])
     for contender in contenders[1:]:
         check_same(contender.run()[0], want)
     if optional("torch"):
         check_same(torch_sparse(rows, values, ids, 0).run().cpu().numpy(), want)
         contenders.append(torch_sparse(rows, values, ids, 100))
-    return Race("update of a table of 1M rows", contenders)
+    return Race(f"{UPDATES} updates of a table of 1M rows", contenders)
 
 
 def stepping(name: str, rows: int, warm_up: int) -> Contender:

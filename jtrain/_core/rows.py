@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 from jtrain._core.checks import check_int
 from jtrain._core.tree import PyTree, dtype_of, expand, named_leaves, structure_of, widen
@@ -28,7 +27,7 @@ class Rows:
     num_rows: int = dataclasses.field(metadata={"static": True})
     # On an update from `momentum_sgd`: the share that every row loses once `values` are added.
     _decay: jax.Array | None = dataclasses.field(default=None, repr=False, kw_only=True)
-    # Whether jtrain made them: flat, in range and without repeats, so there is no work to redo.
+    # Whether jtrain made them: flat, in range, without repeats, and with zeros for padding.
     _merged: bool = dataclasses.field(
         default=False, repr=False, kw_only=True, metadata={"static": True}
     )
@@ -40,8 +39,9 @@ class Rows:
 
 
 def holding(rows: Rows, values: jax.Array) -> Rows:
-    """Returns the same rows with other values."""
-    return dataclasses.replace(rows, values=values)
+    """Returns the same flat rows with other values, and zeros for padding."""
+    real = expand(rows.ids != rows.num_rows, values.ndim)
+    return dataclasses.replace(rows, values=jnp.where(real, values, 0))
 
 
 def is_rows(node: Any) -> bool:
@@ -73,8 +73,7 @@ def _checked(name: str, rows: Rows) -> Rows:
             f"transformation that took them for gradients. {DENSIFY}"
         )
     if rows._merged:
-        real = expand(ids < rows.num_rows, values.ndim)
-        return dataclasses.replace(rows, ids=ids, values=jnp.where(real, values, 0))
+        return dataclasses.replace(rows, ids=ids, values=values)
     check_int(f"{name}.num_rows", rows.num_rows, 0)
     if values.shape[: ids.ndim] != ids.shape:
         raise ValueError(
@@ -90,9 +89,8 @@ def _checked(name: str, rows: Rows) -> Rows:
             f"num_rows={rows.num_rows}."
         )
     # Compiled code cannot raise, so a stray id turns into NaN, which optimizers skip.
-    values = jnp.where(expand(ids == rows.num_rows, values.ndim), 0, values)
     values = jnp.where(expand(stray, values.ndim), jnp.nan, values)
-    return dataclasses.replace(rows, ids=jnp.where(stray, 0, ids), values=values)
+    return holding(dataclasses.replace(rows, ids=jnp.where(stray, 0, ids)), values)
 
 
 def as_index(ids: jax.Array) -> jax.Array:
@@ -110,7 +108,7 @@ def merged(rows: Rows) -> Rows:
     """Adds up the repeated ids of flat rows, in at least float32."""
     values = widen(rows.values)
     if rows._merged:
-        return holding(rows, values)
+        return dataclasses.replace(rows, values=values)
     ids = jnp.sort(rows.ids, stable=False)
     summed = jnp.zeros_like(values).at[jnp.searchsorted(ids, rows.ids)].add(values)
     return Rows(without_repeats(ids, rows.num_rows), summed, rows.num_rows, _merged=True)
@@ -123,6 +121,10 @@ def densified(rows: Rows) -> jax.Array:
     return table.at[rows.ids].add(values, mode="drop")
 
 
-def take(table: ArrayLike, ids: jax.Array) -> jax.Array:
-    """Returns `table[ids]`, with zeros for padding."""
-    return jnp.asarray(table).at[ids].get(mode="fill", fill_value=0)
+def take(tables: PyTree, ids: jax.Array) -> PyTree:
+    """Returns `table[ids]` for each table in a tree. Padding gets some row, to be dropped later."""
+
+    def rows(table: jax.Array) -> jax.Array:
+        return table.at[ids].get(mode="clip" if len(table) else "fill", fill_value=0)
+
+    return jax.tree.map(lambda table: rows(jnp.asarray(table)), tables)

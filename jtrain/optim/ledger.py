@@ -82,13 +82,10 @@ def owed_now(ledger: Ledger, account: Account) -> jax.Array:
     return jnp.stack([a * a0, a * b0 + b * c0, c * c0], -1)
 
 
-def catch_up(
-    ledger: Ledger, account: Account, param: jax.Array, velocity: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def catch_up(owed: jax.Array, param: jax.Array, velocity: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the true parameters and velocity of some rows, in at least float32."""
     param, velocity = widen(param), widen(velocity)
-    owed = jnp.unstack(owed_now(ledger, account), axis=-1)
-    a, b, c = (expand(as_real(x, param), param.ndim) for x in owed)
+    a, b, c = (expand(as_real(x, param), param.ndim) for x in jnp.unstack(owed, axis=-1))
     return a * param + b * velocity, c * velocity
 
 
@@ -104,7 +101,7 @@ def withdraw(
     """Returns the accounts of the rows `ids`, and all accounts with those rows paid at `step`."""
 
     def swap(both: tuple[Account, Account]) -> tuple[Account, Account]:
-        listed = take(both[1], ids)
+        listed = rows.take(both[1], ids)
         # Only a write that depends on the read is done in place.
         cleared = Account(
             paid(listed, step).owed + 0 * listed.owed, jnp.maximum(listed.since, step)
@@ -112,11 +109,7 @@ def withdraw(
         return listed, jax.tree.map(lambda x, y: x.at[ids].set(y, mode="drop"), both[1], cleared)
 
     # In a loop of its own, or XLA would move the read to its users, and copy the accounts for them.
-    return when(go, swap, (jax.tree.map(jnp.zeros_like, take(account, ids)), account))
-
-
-def take(tree: PyTree, ids: jax.Array) -> PyTree:
-    return jax.tree.map(lambda leaf: rows.take(leaf, ids), tree)
+    return when(go, swap, (jax.tree.map(jnp.zeros_like, rows.take(account, ids)), account))
 
 
 def write_down(ledger: Ledger, velocity_kept: float = 1.0) -> Ledger:
@@ -132,7 +125,7 @@ def write_down(ledger: Ledger, velocity_kept: float = 1.0) -> Ledger:
 
         def block(index: jax.Array, owed: jax.Array) -> jax.Array:
             ids = index * _BLOCK + jnp.arange(_BLOCK)
-            part = take(Account(owed, account.since), ids)
+            part = rows.take(Account(owed, account.since), ids)
             return owed.at[ids].set(now(part), mode="drop")
 
         return account._replace(owed=jax.lax.fori_loop(0, -(-size // _BLOCK), block, account.owed))

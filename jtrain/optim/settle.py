@@ -48,7 +48,8 @@ def _settled(both: tuple[dict[str, Any], Any]) -> tuple[dict[str, Any], Momentum
     for path, account in find(ledger.accounts, Account).items():
         stored = params[path], velocities[path]
         if jnp.issubdtype(stored[1].dtype, jnp.inexact):
-            stored = cast_like(lazy_rows.catch_up(ledger, account, *stored), stored)
+            owed = lazy_rows.owed_now(ledger, account)
+            stored = cast_like(lazy_rows.catch_up(owed, *stored), stored)
         settled[path], velocities[path] = stored
     velocity = structure_of(state.motion.velocity).unflatten(velocities.values())
     accounts = replace(ledger.accounts, Account, lambda _, old: lazy_rows.paid(old, ledger.clock))
@@ -57,15 +58,15 @@ def _settled(both: tuple[dict[str, Any], Any]) -> tuple[dict[str, Any], Momentum
     )
 
 
-def true_rows(opt_state: optax.OptState, path: str, table: jax.Array, ids: jax.Array) -> Any:
-    """Returns the rows `ids` of the parameter at `path` as `settle` would leave them, if lazy."""
+def lazy_leaves(opt_state: optax.OptState) -> dict[str, tuple[Ledger, Account, jax.Array]]:
+    """Returns the ledger, account and velocity of each parameter that a lazy trainer holds."""
+    leaves = {}
     for state in find(opt_state, MomentumSGDState).values():
-        if state.ledger is not None and path in (accounts := find(state.ledger.accounts, Account)):
-            velocity = dict(named_leaves(state.motion.velocity, ""))[path]
-            return lazy_rows.catch_up(
-                state.ledger, *lazy_rows.take((accounts[path], table, velocity), ids)
-            )[0]
-    return None
+        if state.ledger is not None:
+            velocities = dict(named_leaves(state.motion.velocity, ""))
+            for path, account in find(state.ledger.accounts, Account).items():
+                leaves[path] = state.ledger, account, velocities[path]
+    return leaves
 
 
 def forget_velocity(state: MomentumSGDState) -> MomentumSGDState:

@@ -1,6 +1,7 @@
 """DyNet's `MomentumSGDTrainer`: clipping, momentum and weight decay in one pass."""
 
 import dataclasses
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -163,23 +164,30 @@ def _lazy_step(
     param: jax.Array,
     account: Account,
 ) -> tuple[Any, jax.Array, Account]:
-    def step(grad: Any, account: Account, param: Any, velocity: Any) -> tuple[Any, Any]:
-        true_param, true_velocity = lazy_rows.catch_up(ledger, account, param, velocity)
+    def step(grad: Any, owed: jax.Array, param: Any, velocity: Any) -> tuple[Any, Any]:
+        true_param, true_velocity = lazy_rows.catch_up(owed, param, velocity)
         update, moved = rule.step(grad, true_velocity)
-        return true_param - param + _decayed(update, true_param, decay), moved.astype(
-            velocity.dtype
-        )
+        update = true_param - param + _decayed(update, true_param, decay)
+        return update, moved.astype(velocity.dtype)
 
     now = increment(ledger.clock)
     if not rows.is_rows(grad):
-        update, moved = step(grad, account, param, velocity)
+        update, moved = step(grad, lazy_rows.owed_now(ledger, account), param, velocity)
         kept = jnp.zeros_like(update), velocity, account
         return select(rule.go, (update, moved, lazy_rows.paid(account, now)), kept)
+
+    def step_rows(reads_param: bool, owed: jax.Array) -> tuple[rows.Rows, jax.Array]:
+        values, old = rows.take((param, velocity), grad.ids)
+        update, moved = step(grad.values, owed, values if reads_param else jnp.zeros_like(values), old)
+        return rows.holding(grad, update), moved
+
     grad = rule.touched(grad)
     listed, account = lazy_rows.withdraw(account, now, grad.ids, rule.go)
-    update, moved = step(grad.values, listed, *lazy_rows.take((param, velocity), grad.ids))
-    velocity = velocity.at[grad.ids].set(moved, mode="drop")
-    return rows.holding(grad, update), velocity, account
+    owed = lazy_rows.owed_now(ledger, listed)
+    # Only decay depends on the parameters, and reading their rows is a quarter of the cost.
+    decays = (decay != 0) | (owed[:, 0] != 1).any()
+    update, moved = jax.lax.cond(decays, *(partial(step_rows, x) for x in (True, False)), owed)
+    return update, velocity.at[grad.ids].set(moved, mode="drop"), account
 
 
 def _decayed(update: jax.Array, param: jax.Array, decay: jax.Array) -> jax.Array:

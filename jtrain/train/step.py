@@ -14,8 +14,8 @@ from jtrain._core.checks import check_alive, check_flags, check_key, check_mesh
 from jtrain._core.control import when
 from jtrain._core.stale import mark_unsettled
 from jtrain._core.tree import PyTree, cast_like, find, named_leaves, select
-from jtrain.optim.ledger import Account, Ledger
 from jtrain.optim.setting import counter, increment
+from jtrain.optim.settle import lazy_leaves
 from jtrain.optim.updates import apply_updates
 from jtrain.stats import grad_stats
 from jtrain.train import tables
@@ -145,11 +145,11 @@ def make_train_step(
         listed = (
             {} if sparse is None else tables.find_tables(sparse, state.params, batch, split.axis)
         )
-        for ledger in find(state.opt_state, Ledger).values():
-            lazy_tables.update(listed.keys() & find(ledger.accounts, Account).keys())
+        lazy = lazy_leaves(state.opt_state)
+        lazy_tables.update(listed.keys() & lazy.keys())
         result = accumulate_local(
             lambda params, *args: loss_fn(tables.for_loss(listed, params), *args),
-            tables.read(listed, state.params, state.opt_state),
+            tables.read(listed, state.params, lazy),
             state.model_state,
             None if state.key is None else jax.random.fold_in(state.key, state.step),
             batch,

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import lax
 
 from jtrain._core import rows
@@ -13,7 +12,7 @@ from jtrain._core.batch import Batch, batch_size, pad
 from jtrain._core.collectives import AxisName
 from jtrain._core.tree import PyTree, is_float, widen
 from jtrain.nn.lookup import ListedRows
-from jtrain.optim.settle import true_rows
+from jtrain.optim.ledger import catch_up, owed_now
 from jtrain.train.pieces import fill, filler
 
 
@@ -66,12 +65,15 @@ def _each(tables: dict[str, Table], fn: Callable[[str, Table, Any], Any], tree: 
     return jax.tree.map_with_path(visit, tree)
 
 
-def read(tables: dict[str, Table], params: PyTree, opt_state: optax.OptState) -> PyTree:
-    """Replaces each table by its listed rows, brought up to date if it is lazy."""
+def read(tables: dict[str, Table], params: PyTree, lazy: dict[str, Any]) -> PyTree:
+    """Replaces each table by its listed rows, brought up to date if it is in `lazy_leaves`."""
 
     def listed(name: str, table: Table, stored: jax.Array) -> jax.Array:
-        caught_up = true_rows(opt_state, name, stored, table.ids)
-        return widen(rows.take(stored, table.ids)) if caught_up is None else caught_up
+        if name not in lazy:
+            return widen(rows.take(stored, table.ids))
+        ledger, account, velocity = lazy[name]
+        account, *old = rows.take((account, stored, velocity), table.ids)
+        return catch_up(owed_now(ledger, account), *old)[0]
 
     return _each(tables, listed, params)
 
