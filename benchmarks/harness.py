@@ -73,6 +73,15 @@ def check_same(got: Any, want: Any, tolerance: float = 1e-3) -> None:
         raise AssertionError(f"The contenders compute different things: they differ by {gap:.1e}.")
 
 
+def _wait_for_quiet() -> None:
+    """A library's idle threads spin, OpenMP's for up to 0.2 s. They must not slow the next one."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.001:
+            return
+
+
 def time_in_turn(race: Race, budget: float) -> None:
     """Sets each contender's median over five rounds or more, of about `budget` seconds in all."""
     times: list[list[float]] = [[] for _ in race.contenders]
@@ -81,8 +90,7 @@ def time_in_turn(race: Race, budget: float) -> None:
     end = time.perf_counter() + budget
     while len(times[0]) < 5 or time.perf_counter() < end:
         for contender, own in zip(race.contenders, times, strict=True):
-            # A library's idle threads spin for a moment; they must not slow the next one.
-            time.sleep(0.01)
+            _wait_for_quiet()
             start = time.perf_counter()
             jax.block_until_ready(contender.run())
             own.append(time.perf_counter() - start)
