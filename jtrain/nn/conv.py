@@ -120,8 +120,9 @@ def max_pool(
     axes = first + 1, first + 3
     if jax.__version_info__ >= (0, 12) or not jnp.issubdtype(x.dtype, jnp.floating):
         return tiles.max(axes)
-    # In jax 0.10, the CPU's maximum drops NaN. A sum keeps it.
-    return jnp.where(jnp.isnan(jnp.abs(tiles).sum(axes)), jnp.nan, tiles.max(axes))
+    # In jax 0.10, the CPU's maximum drops NaN. A sum keeps it, and adding that, unlike selecting
+    # it, costs the gradient nothing.
+    return tiles.max(axes) + jnp.where(jnp.isnan(jnp.abs(tiles).sum(axes)), jnp.nan, 0)
 
 
 def im2col(x: ArrayLike, kernel: Pair, *, stride: Pair = 1, padding: Padding = 0) -> jax.Array:

@@ -88,12 +88,13 @@ def _weight_gradient(lhs: jax.Array, params: Any, rhs: jax.Array, size: Sequence
         stop = [a + (n - 1) * step + 1 for a, n, step in zip(start, shape, steps, strict=True)]
         views.append(lax.slice(lhs, start, stop, steps))
     rhs = rhs.reshape(-1, rhs.shape[-1])
-    out = jnp.matmul(
-        jnp.concatenate(views, -1).reshape(len(rhs), -1).T,
-        rhs,
-        precision=params["precision"],
-        preferred_element_type=params["preferred_element_type"],
-    )
+    patches = jnp.concatenate(views, -1).reshape(len(rhs), -1)
+    options = {name: params[name] for name in ("precision", "preferred_element_type")}
+    # The product is faster with the narrower operand as the one that is transposed.
+    if patches.shape[1] <= rhs.shape[1]:
+        out = jnp.matmul(patches.T, rhs, **options)
+    else:
+        out = lax.optimization_barrier(jnp.matmul(rhs.T, patches, **options)).T
     out = out.reshape(*size, lhs.shape[-1], rhs.shape[-1])
     return jnp.moveaxis(out, range(out.ndim), (*result[2:], *result[:2]))
 
