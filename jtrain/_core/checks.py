@@ -92,6 +92,16 @@ def common_length(tree: PyTree, name: str) -> int:
     return first.shape[0]
 
 
+def check_arrays(**trees: PyTree) -> None:
+    for root, tree in trees.items():
+        for path, leaf in named_leaves(tree, root):
+            if not hasattr(leaf, "dtype") and not isinstance(leaf, numbers.Number):
+                raise TypeError(
+                    f"{path} must be an array, got {type(leaf).__name__}. To take the arrays out "
+                    "of a flax or equinox model, use split of jtrain.integrations."
+                )
+
+
 def check_alive(tree: PyTree, name: str) -> None:
     for path, leaf in named_leaves(tree, name):
         concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jtrain._core.batch import Batch, as_batch
-from jtrain._core.checks import check_flags, check_key
+from jtrain._core.checks import check_arrays, check_flags, check_key
 from jtrain._core.collectives import AxisName, axis_size, psum
 from jtrain._core.tree import (
     PyTree,
@@ -88,6 +88,7 @@ def accumulate_grads(
     (2.0, 5.0)
     """
     batch, split = as_batch(batch), checked_split(micro_batches, norm_over, axis_name)
+    check_arrays(params=params, state=state)
     check_key(key)
     check_flags(noise_scale=noise_scale)
 

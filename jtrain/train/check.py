@@ -10,15 +10,14 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jtrain._core.batch import Batch, as_batch, batch_size, pad
-from jtrain._core.checks import check_key
+from jtrain._core.checks import check_arrays, check_key
 from jtrain._core.host import from_host, to_host
 from jtrain._core.jaxprs import equations
 from jtrain._core.text import format_table
-from jtrain._core.tree import PyTree, dtype_of, find, is_float, named_leaves
-from jtrain.nn.batchnorm import BatchNormState
+from jtrain._core.tree import PyTree, dtype_of, is_float, named_leaves
 from jtrain.train.accumulate import Accumulated, accumulate_local
 from jtrain.train.devices import on_mesh
-from jtrain.train.model import LossFn
+from jtrain.train.model import LossFn, layer_calls
 from jtrain.train.pieces import Split, checked_split
 
 _PARTS = ("loss", "gradient", "state")
@@ -72,6 +71,7 @@ def check_split(
     `accumulate_grads`.
     """
     whole_split = checked_split(1, norm_over)
+    check_arrays(params=params, state=state)
     check_key(key)
     params, state, batch, key = jax.tree.map(
         lambda leaf: from_host(to_host(leaf), leaf), (params, state, as_batch(batch), key)
@@ -103,14 +103,14 @@ def check_split(
     counts = sorted(range(2, min(size, 8) + 1), key=lambda count: size % count != 0)[:2]
     rows = [compare(f"{n} micro-batches", batch, checked_split(n, norm_over)) for n in counts]
     if (devices := jax.local_device_count()) > 1:
-        mesh = Mesh(np.array(jax.local_devices()), ("batch",))
+        mesh = Mesh(np.array(jax.local_devices()), ("jtrain.check_split",))
         rows.append(compare(f"{devices} devices", batch, whole_split, mesh))
     rows.append(compare("padding", pad(batch, 2 * size), whole_split._replace(padded=True)))
 
     traced = run.trace(local, None, (params, state, key), batch, whole_split)
     program = list(equations(traced.jaxpr.jaxpr))
     rounding = _rounding(program, jitters)
-    causes = _causes(rows, rounding, program, state, norm_over)
+    causes = _causes(rows, rounding, program, tuple(layer_calls(traced.jaxpr.jaxpr)), norm_over)
     return SplitReport(not causes, _text(rows, rounding, causes))
 
 
@@ -162,7 +162,11 @@ def _differences(got: Accumulated, want: Accumulated) -> dict[str, dict[str, flo
 
 
 def _causes(
-    rows: list[_Row], rounding: dict[str, float], program: list[Any], state: PyTree, norm_over: Any
+    rows: list[_Row],
+    rounding: dict[str, float],
+    program: list[Any],
+    layers: tuple[str, ...],
+    norm_over: Any,
 ) -> list[str]:
     causes = list(dict.fromkeys(row.refusal for row in rows if row.refusal))
     when_cut = {name: gap for row in rows[:-1] for name, gap in row.beyond(rounding).items()}
@@ -176,7 +180,7 @@ def _causes(
     if all(math.isinf(row.worst("loss")) for row in rows if not row.refusal):
         return [*causes, "The loss is not finite on the whole batch either. Mend that first."]
 
-    layers, likely = tuple(find(state, BatchNormState, "state")), []
+    layers, likely = tuple(filter(None, layers)), []
     if norm_over == "micro_batch" and layers:
         likely.append("norm_over='micro_batch' depends on the split. Use 'batch' or a group size.")
     if any(name == "random_bits" and not inputs[0].shape for name, inputs, _ in program):
@@ -188,7 +192,8 @@ def _causes(
     if others:
         likely.append(
             f"Another library's batch norm, or other state that follows each piece, is in "
-            f"{', '.join(others[:3])}. Use jtrain.batchnorm_apply with a BatchNormState."
+            f"{', '.join(others[:3])}. Use jtrain.batchnorm_apply, or the BatchNorm of "
+            "jtrain.integrations."
         )
     coupling = (
         "The loss couples examples: a value depends on other rows of its piece, as in a "

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jtrain._core.batch import Batch, as_batch
-from jtrain._core.checks import check_alive, check_key, check_mesh
+from jtrain._core.checks import check_alive, check_arrays, check_key, check_mesh
 from jtrain._core.collectives import psum
 from jtrain._core.moments import Moments, pool
 from jtrain._core.stale import check_settled
@@ -94,6 +94,7 @@ def _each_batch(
             f"batches must be an iterable of batches, got one {type(batches).__name__}. Pass "
             "[batch], or DistributedDataset(data).batches(batch_size)."
         )
+    check_arrays(params=params, state=state)
     check_alive((params, state), "(params, state)")
     check_settled(params, "params")
     shared = replicate((params, state, key), mesh)

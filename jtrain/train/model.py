@@ -66,8 +66,7 @@ class Model:
     def _probe(self, run: Callable[..., Outcome]) -> tuple[dict[str, float], Outcome]:
         trace = jax.make_jaxpr(run, return_shape=True)
         program, shapes = trace(self.params, self.state, {}, self.pieces.first())
-        counts = count_names(program.jaxpr).items()
-        return {name.removeprefix(MARK): n for name, n in counts if name.startswith(MARK)}, shapes
+        return layer_calls(program.jaxpr), shapes
 
     def _blame_control_flow(self, run: Callable[..., Outcome], error: TypeError) -> None:
         """A report changes a stand-in's structure, which a loop's carry or a branch forbids."""
@@ -101,6 +100,12 @@ class Model:
                     "norm_over='batch' cannot find the statistics of each call. Pass the state "
                     "that one call returns to the next, and return the last in Loss.state."
                 )
+
+
+def layer_calls(jaxpr: Any) -> dict[str, float]:
+    """Counts the training calls of each batch norm; "" stands for those that are not in `state`."""
+    counts = count_names(jaxpr).items()
+    return {name.removeprefix(MARK): n for name, n in counts if name.startswith(MARK)}
 
 
 def pooled(stacked: Report) -> Moments:

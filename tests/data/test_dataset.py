@@ -162,6 +162,18 @@ def test_float64_survives_the_prefetch_thread(x64):
     )
 
 
+def test_a_grain_source_and_dataset():
+    grain = pytest.importorskip("grain")
+    source = grain.sources.RangeDataSource(start=10, stop=20, step=2)
+    dataset = grain.MapDataset.source(source).map(lambda n: {"x": np.full(2, n), "y": n + 1})
+    assert [b.data.tolist() for b in jt.DistributedDataset(source).batches(5)] == [
+        [10, 12, 14, 16, 18]
+    ]
+    _, last = jt.DistributedDataset(dataset).batches(4, mesh=mesh_of(2))
+    assert jax.tree.map(lambda x: x[:1].tolist(), last.data) == {"x": [[18, 18]], "y": [19]}
+    assert last.mask.tolist() == [True, False, False, False]
+
+
 def test_a_pytorch_dataset():
     torch = pytest.importorskip("torch")
     source = torch.utils.data.TensorDataset(torch.arange(6.0).reshape(3, 2), torch.arange(3))

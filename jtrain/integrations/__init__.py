@@ -1,0 +1,1 @@
+"""Models from flax and equinox. Import `nnx`, `linen` or `equinox` from here."""

@@ -1,0 +1,128 @@
+"""equinox models: a `BatchNorm` to import in place of equinox's, `split` and `merge`."""
+
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jtrain._core.batch import Batch, Loss
+from jtrain._core.collectives import axis_index, axis_names, axis_size
+from jtrain._core.extras import need
+from jtrain._core.tree import PyTree
+from jtrain.integrations._norm import Running, normalise, with_mask, without_mask
+from jtrain.nn.batchnorm import batchnorm_init
+from jtrain.nn.stand_in import StandIn
+from jtrain.train.model import LossFn
+from jtrain.train.objective import as_loss
+
+if TYPE_CHECKING:
+    import equinox as eqx
+else:
+    eqx = need("equinox", "equinox")
+
+__all__ = ["BatchNorm", "merge", "split"]
+M = TypeVar("M")
+
+
+class BatchNorm(eqx.nn.StatefulLayer):
+    """Batch norm of one example with its channels first, under `jax.vmap(axis_name=...)`.
+
+    It takes the arguments of `eqx.nn.BatchNorm(mode="batch")`, and follows the step's `norm_over`.
+    Masked examples stay out of its statistics without being passed. The running statistics are a
+    plain moving average that starts at mean 0 and variance 1.
+    """
+
+    weight: jax.Array | None
+    bias: jax.Array | None
+    index: eqx.nn.StateIndex
+    inference: bool
+    axis_name: Hashable = eqx.field(static=True)
+    eps: float = eqx.field(static=True)
+    momentum: float = eqx.field(static=True)
+
+    def __init__(
+        self,
+        input_size: int,
+        axis_name: Hashable,
+        eps: float = 1e-5,
+        channelwise_affine: bool = True,
+        momentum: float = 0.99,
+        inference: bool = False,
+        dtype: DTypeLike | None = None,
+        mode: str = "batch",
+    ) -> None:
+        if mode != "batch":
+            raise ValueError(
+                f"jtrain's BatchNorm trains on the batch's statistics, got mode={mode!r}. Leave "
+                "mode out, or keep eqx.nn.BatchNorm."
+            )
+        params, state = batchnorm_init(input_size, dtype=jnp.result_type(dtype or float))
+        self.weight, self.bias = params if channelwise_affine else (None, None)
+        self.index, self.inference = eqx.nn.StateIndex(state), inference
+        self.axis_name, self.eps, self.momentum = axis_name, eps, momentum
+
+    def __call__(
+        self, x: jax.Array, state: eqx.nn.State, *, key: Any = None, inference: bool | None = None
+    ) -> tuple[jax.Array, eqx.nn.State]:
+        training = not (self.inference if inference is None else inference)
+        old = state.get(self.index)
+        if training:
+            self._check_axis(old)
+        # Under vmap, gathering only shows the batch axis that is there already.
+        y, new = normalise(
+            lax.all_gather(x, axis_names(self.axis_name)) if training else x[None],
+            self.weight,
+            self.bias,
+            old if isinstance(old, Running) else Running(old),
+            training=training,
+            axis=1,
+            eps=self.eps,
+            momentum=self.momentum,
+        )
+        if not training:
+            return y[0], state
+        y = lax.dynamic_index_in_dim(y, axis_index(self.axis_name), keepdims=False)
+        if not isinstance(old, Running):
+            return y, state.set(self.index, new.state)
+        # `State.set` refuses a value of another structure, and a step's stand-in grows.
+        return y, eqx.tree_at(lambda state: state.get(self.index), state, new)
+
+    def _check_axis(self, old: Any) -> None:
+        axis_size(self.axis_name)
+        handed = isinstance(old, Running) and isinstance(old.state, StandIn)
+        if handed and set(axis_names(self.axis_name)) & set(old.state.scope.axis):
+            raise ValueError(
+                f"BatchNorm's axis_name={self.axis_name!r} also names the devices, which the vmap "
+                "then hides from it. Give the layer the vmap's axis alone, under another name."
+            )
+
+
+def split(
+    model: M, state: PyTree, loss: Callable[[M, PyTree, Batch], Any]
+) -> tuple[LossFn, PyTree, PyTree]:
+    """Returns the `loss_fn`, `params` and `state` that jtrain's functions take.
+
+    `params` is the model with None for all but its float arrays. For a `loss_fn` to evaluate
+    with, split `eqx.nn.inference_mode(model)`.
+
+    Args:
+      model: any pytree, with functions and other leaves that are no arrays.
+      state: from `eqx.nn.make_with_state`, or None.
+      loss: `(model, state, batch) -> Loss`, with the new state in it if there is one.
+    """
+    params, rest = eqx.partition(model, eqx.is_inexact_array)
+
+    def loss_fn(params: PyTree, state: PyTree, batch: Batch) -> Loss:
+        result = as_loss(loss(eqx.combine(params, rest), with_mask(state, batch.mask), batch))
+        return result._replace(state=without_mask(result.state))
+
+    return loss_fn, params, state
+
+
+def merge(model: M, params: PyTree, state: PyTree) -> tuple[M, PyTree]:
+    """Returns a new model like `model` and its state, which hold copies of the arguments."""
+    params, state = jax.tree.map(jnp.copy, (params, state))
+    return eqx.combine(params, model), state

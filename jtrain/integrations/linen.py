@@ -1,0 +1,134 @@
+"""flax linen modules: a `BatchNorm` to import in place of flax's, `split` and `merge`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jtrain._core.batch import Batch, Loss
+from jtrain._core.extras import need
+from jtrain._core.tree import PyTree, replace
+from jtrain.integrations._flax import Dropouts, apply_norm, channel_axis
+from jtrain.integrations._norm import Running, with_mask
+from jtrain.nn.batchnorm import BatchNormState
+from jtrain.nn.stand_in import StandIn
+from jtrain.train.model import LossFn
+from jtrain.train.objective import as_loss
+
+if TYPE_CHECKING:
+    from flax import linen as nn
+else:
+    nn = need("flax.linen", "flax")
+
+__all__ = ["BatchNorm", "merge", "split"]
+M = TypeVar("M", bound="nn.Module")
+_STATS = "batch_stats"
+
+
+class BatchNorm(nn.BatchNorm):
+    """`linen.BatchNorm`, with its arguments and variables, that follows the step's `norm_over`.
+
+    Masked examples stay out of its statistics without being passed. Its variance never cancels,
+    whatever `use_fast_variance` says, and in training its masked outputs are 0.
+    """
+
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, use_running_average: bool | None = None, *, mask: Any = None
+    ) -> jax.Array:
+        frozen = nn.merge_param(
+            "use_running_average", self.use_running_average, use_running_average
+        )
+        shape = (jnp.shape(x)[channel_axis(self)],)
+        mean = self.variable(_STATS, "mean", jnp.zeros, shape, jnp.float32)
+        var = self.variable(_STATS, "var", jnp.ones, shape, jnp.float32)
+        affine = (
+            self.param("scale", self.scale_init, shape, self.param_dtype)
+            if self.use_scale
+            else None,
+            self.param("bias", self.bias_init, shape, self.param_dtype) if self.use_bias else None,
+        )
+        handed: Running | None = self.get_variable(_STATS, "running")
+        running = Running(BatchNormState(mean.value, var.value)) if handed is None else handed
+        axis_name = None if self.is_initializing() else self.axis_name
+        y, running = apply_norm(self, x, affine, running, frozen, mask, axis_name)
+        if not frozen and not self.is_initializing():
+            mean.value, var.value = running.state
+            if handed is not None:
+                self.put_variable(_STATS, "running", running)
+        return y
+
+
+def split(
+    module: M, variables: Mapping[str, Any], loss: Callable[[M, Batch], Any]
+) -> tuple[LossFn, PyTree, PyTree]:
+    """Returns the `loss_fn`, `params` and `state` that jtrain's functions take.
+
+    Each `linen.Dropout` draws from `batch.keys`.
+
+    Args:
+      module: not bound.
+      variables: from `module.init`, or as they were saved. All collections but "params" go into
+        the state, and are mutable.
+      loss: `(model, batch) -> values`, or a `Loss` without a state. `model` is the module bound
+        to its variables, so call it directly: `model(x, train=True)`.
+    """
+    if not isinstance(module, nn.Module) or "params" not in variables:
+        raise TypeError(
+            f"split takes a linen.Module and all its variables, got {type(module).__name__} and "
+            f"the collections {list(variables)}. Pass what module.init returns."
+        )
+
+    def loss_fn(params: PyTree, state: PyTree, batch: Batch) -> Loss:
+        # The variables do not say whose batch norm they are, so each layer gets both forms.
+        def both(name: str, running: Running) -> dict[str, Any]:
+            return {"mean": running.state.mean, "var": running.state.var, "running": running}
+
+        variables = {"params": params, **replace(with_mask(state, batch.mask), Running, both)}
+        # Other random layers share a key, which differs from piece to piece.
+        rngs = {} if batch.keys is None else dict.fromkeys(("params", "dropout"), batch.keys[0])
+        apply = nn.apply(lambda model: loss(model, batch), module, mutable=list(state))
+        with nn.intercept_methods(functools.partial(_intercept, Dropouts(batch.keys))):
+            result, changed = apply(variables, rngs=rngs)
+        return as_loss(result)._replace(state=_as_state(changed))
+
+    state = _as_state({name: tree for name, tree in variables.items() if name != "params"})
+    return loss_fn, variables["params"], state
+
+
+def merge(params: PyTree, state: PyTree) -> dict[str, Any]:
+    """Returns variables as flax has them, which hold copies of `params` and `state`."""
+    state = replace(state, BatchNormState, lambda name, layer: layer._asdict())
+    return jax.tree.map(jnp.copy, {"params": params, **state})
+
+
+def _as_state(collections: Mapping[str, Any]) -> dict[str, Any]:
+    """Joins the variables of each batch norm into one state."""
+
+    def join(node: Any) -> Any:
+        if not isinstance(node, Mapping):
+            return node
+        if node.keys() - {"running"} != {"mean", "var"} or isinstance(node["mean"], Mapping):
+            return {name: join(child) for name, child in node.items()}
+        handed = node["running"].state if "running" in node else None
+        if isinstance(handed, StandIn):
+            return dataclasses.replace(handed, mean=node["mean"], var=node["var"])
+        return BatchNormState(node["mean"], node["var"])
+
+    return {name: join(tree) if name == _STATS else tree for name, tree in collections.items()}
+
+
+def _intercept(dropouts: Dropouts, method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    def dropout(inputs: jax.Array, deterministic: bool | None = None, rng: Any = None) -> Any:
+        def call(x: jax.Array, key: jax.Array | None) -> jax.Array:
+            return method(x, deterministic, key)
+
+        if rng is not None:
+            return call(inputs, rng)
+        return dropouts.apply(context.module, inputs, deterministic, call)
+
+    ours = type(context.module) is nn.Dropout and context.method_name == "__call__"
+    return (dropout if ours else method)(*args, **kwargs)

@@ -1,0 +1,141 @@
+"""flax NNX modules: a `BatchNorm` to import in place of flax's, `split` and `merge`."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jtrain._core.batch import Batch, Loss
+from jtrain._core.extras import need
+from jtrain._core.tree import PyTree
+from jtrain.integrations._flax import Dropouts, apply_norm
+from jtrain.integrations._norm import Running, with_mask, without_mask
+from jtrain.nn.batchnorm import BatchNormState
+from jtrain.train.model import LossFn
+from jtrain.train.objective import as_loss
+
+if TYPE_CHECKING:
+    from flax import nnx
+else:
+    nnx = need("flax.nnx", "flax")
+
+__all__ = ["BatchNorm", "merge", "split"]
+M = TypeVar("M", bound="nnx.Module")
+
+
+class BatchNorm(nnx.BatchNorm):
+    """`nnx.BatchNorm`, with its arguments and variables, that follows the step's `norm_over`.
+
+    Masked examples stay out of its statistics without being passed. Its variance never cancels,
+    whatever `use_fast_variance` says, and in training its masked outputs are 0.
+    """
+
+    def __call__(
+        self, x: jax.Array, use_running_average: bool | None = None, *, mask: Any = None
+    ) -> jax.Array:
+        frozen = self.use_running_average if use_running_average is None else use_running_average
+        if frozen is None:
+            raise ValueError("Give use_running_average to BatchNorm, or to its call.")
+        scale, bias = (None if p is None else p[...] for p in (self.scale, self.bias))
+        handed = getattr(self, "running", None)
+        running = Running(_statistics(self)) if handed is None else handed.get_value()
+        y, running = apply_norm(self, x, (scale, bias), running, frozen, mask, self.axis_name)
+        if not frozen and handed is None:
+            self.mean[...], self.var[...] = running.state
+        elif not frozen and handed is not None:
+            handed.set_value(running)
+        return y
+
+
+def split(
+    model: M, loss: Callable[[M, Batch], Any], *, wrt: Any = nnx.Param
+) -> tuple[LossFn, PyTree, PyTree]:
+    """Returns the `loss_fn`, `params` and `state` that jtrain's functions take.
+
+    `loss_fn` keeps the mode that the model is in now. For one to evaluate with, call
+    `model.eval()` and split again. Each `nnx.Dropout` draws from `batch.keys`.
+
+    Args:
+      model: it is not changed, here or by training.
+      loss: `(model, batch) -> values`, or a `Loss` without a state.
+      wrt: a filter for the variables to train. All others go into the state.
+    """
+    graph, params, state = _parts(model, wrt)
+
+    def loss_fn(params: PyTree, state: PyTree, batch: Batch) -> Loss:
+        model = nnx.merge(graph, params, with_mask(state, batch.mask), copy=True)
+        dropouts = Dropouts(batch.keys)
+        for _, layer in nnx.iter_modules(model):
+            if type(layer) is nnx.Dropout:
+                _Dropout.adopt(layer, dropouts)
+        # Other random layers keep their streams, which then differ from piece to piece.
+        streams = [(v, v[...]) for _, v in nnx.iter_graph(model) if isinstance(v, nnx.RngKey)]
+        for stream, key in streams if batch.keys is not None else ():
+            stream[...] = _mixed(key, batch)
+        result = as_loss(loss(model, batch))
+        for stream, key in streams:
+            stream[...] = key
+        return result._replace(state=without_mask(_values(model, wrt)[1]))
+
+    return loss_fn, params, state
+
+
+def merge(model: M, params: PyTree, state: PyTree, *, wrt: Any = nnx.Param) -> M:
+    """Returns a new model like `model`, which holds copies of `params` and `state`."""
+    model = nnx.merge(_parts(model, wrt)[0], *jax.tree.map(jnp.copy, (params, state)), copy=True)
+    for layer in _norms(model):
+        mean, var = layer.running.get_value()
+        layer.mean, layer.var = nnx.BatchStat(mean), nnx.BatchStat(var)
+        del layer.running
+    return model
+
+
+def _parts(model: M, wrt: Any) -> tuple[Any, PyTree, PyTree]:
+    """Splits a copy in which each batch norm holds its statistics as one `BatchNormState`."""
+    if not isinstance(model, nnx.Module):
+        raise TypeError(
+            f"model must be an nnx.Module, got {type(model).__name__}. For other modules, use "
+            "jtrain.integrations.linen or jtrain.integrations.equinox."
+        )
+    model = nnx.clone(model)
+    for layer in _norms(model):
+        layer.running = nnx.BatchStat(_statistics(layer))
+        del layer.mean, layer.var
+    return nnx.graphdef(model), *_values(model, wrt)
+
+
+def _values(model: Any, wrt: Any) -> tuple[PyTree, PyTree]:
+    params, state = nnx.state(model, wrt, ...)
+    return nnx.to_pure_dict(params), nnx.to_pure_dict(state)
+
+
+def _norms(model: Any) -> list[Any]:
+    return [layer for _, layer in nnx.iter_modules(model) if isinstance(layer, BatchNorm)]
+
+
+def _statistics(layer: BatchNorm) -> BatchNormState:
+    return BatchNormState(layer.mean[...], layer.var[...])
+
+
+def _mixed(key: jax.Array, batch: Any) -> jax.Array:
+    piece = jax.random.bits(batch.keys[0], dtype=jnp.uint32)
+    return jax.vmap(jax.random.fold_in, (0, None))(key.ravel(), piece).reshape(key.shape)
+
+
+class _Dropout(nnx.Dropout):
+    dropouts: Dropouts
+
+    @classmethod
+    def adopt(cls, layer: Any, dropouts: Dropouts) -> None:
+        object.__setattr__(layer, "__class__", cls)
+        layer.dropouts = dropouts
+
+    def __call__(self, inputs: Any, *, deterministic: Any = None, rngs: Any = None) -> jax.Array:
+        def call(x: jax.Array, key: jax.Array | None) -> jax.Array:
+            source = rngs if key is None else key
+            return nnx.Dropout.__call__(self, x, deterministic=deterministic, rngs=source)
+
+        if isinstance(rngs, jax.Array):
+            return call(inputs, None)
+        return self.dropouts.apply(self, inputs, deterministic, call)
