@@ -1,6 +1,6 @@
 """Pure training transformations for JAX. One batch, any split: the same step."""
 
-from jtrain import checkpoint
+from jtrain import checkpoint, plot
 from jtrain._core.batch import Batch, Loss
 from jtrain._core.rows import Rows
 from jtrain.data.dataset import DistributedDataset
@@ -26,7 +26,8 @@ from jtrain.stats import GradientStats, format_stats, grad_stats
 from jtrain.train.accumulate import Accumulated, accumulate_grads
 from jtrain.train.check import check_split
 from jtrain.train.evaluate import Evaluation, evaluate, recalibrate
-from jtrain.train.step import StepInfo, TrainState, make_train_step, train_init
+from jtrain.train.info import StepInfo
+from jtrain.train.step import TrainState, make_train_step, train_init
 
 __all__ = [
     "Accumulated",
@@ -65,6 +66,7 @@ __all__ = [
     "momentum_init",
     "momentum_sgd",
     "momentum_update",
+    "plot",
     "recalibrate",
     "restart",
     "set_hyperparams",

@@ -15,6 +15,7 @@ from jtrain._core.reductions import reduce_together
 from jtrain._core.text import format_table
 from jtrain._core.tree import (
     PyTree,
+    by_path,
     dtype_of,
     expand,
     instance_of,
@@ -31,6 +32,25 @@ class GradientStats(NamedTuple):
     max: jax.Array
     mean: jax.Array
     norm: jax.Array
+
+
+class LeafStats(NamedTuple):
+    """`GradientStats`, and how many elements have their magnitude in each bin of `bin_edges()`."""
+
+    min: jax.Array
+    max: jax.Array
+    mean: jax.Array
+    norm: jax.Array
+    histogram: jax.Array
+
+
+# The edges of a histogram are powers of two, the same for every leaf and step.
+_EXPONENTS = range(-48, 17)
+
+
+def bin_edges() -> np.ndarray:
+    """The first bin also counts all that is smaller, zero too, and the last all that is larger."""
+    return 2.0 ** np.array(_EXPONENTS)
 
 
 def grad_stats(grads: PyTree, *, axis_name: AxisName = None) -> GradientStats:
@@ -56,6 +76,31 @@ def grad_stats(grads: PyTree, *, axis_name: AxisName = None) -> GradientStats:
     each = GradientStats(*gather(jnp.stack(stats), axis_name).T)
     norm = _measure(_parts(each.norm)).norm
     return _showing_nan(each.min.min(), each.max.max(), (each.mean / len(each.mean)).sum(), norm)
+
+
+def leaf_stats(leaf: Any) -> LeafStats:
+    """Adds a histogram to `grad_stats`. It counts finite elements; of `Rows`, those listed."""
+    counts = jnp.zeros(len(_EXPONENTS) - 1, jnp.int32)
+    for part in _parts(leaf):
+        x = part.real
+        exponents = jnp.where(x == 0, _EXPONENTS[0], jnp.frexp(x)[1] - 1)
+        bins = jnp.clip(exponents - _EXPONENTS[0], 0, len(counts) - 1)
+        counted = jnp.isfinite(x) & (True if part.listed is None else expand(part.listed, x.ndim))
+        counts = counts.at[bins].add(counted.astype(jnp.int32))
+    return LeafStats(*grad_stats(leaf), counts)
+
+
+def named_stats(stats: PyTree) -> dict[str, GradientStats | LeafStats]:
+    """Returns the statistics in a tree by leaf path; a single one has the name ""."""
+    kinds: Any = GradientStats | LeafStats
+    named = dict(by_path(stats, instance_of(kinds)))
+    for name, leaf in named.items():
+        if not isinstance(leaf, kinds):
+            raise TypeError(
+                f"Expected GradientStats, but found {type(leaf).__name__} at {name or 'the root'}. "
+                "Pass grad_stats(grads) or jax.tree.map(grad_stats, grads)."
+            )
+    return named
 
 
 def grad_norm(grads: PyTree, axis_name: AxisName = None) -> jax.Array:
@@ -164,19 +209,12 @@ def format_stats(stats: PyTree) -> str:
     w       1    1     1     2
     """
     table = [["leaf", *GradientStats._fields]]
-    for path, leaf in jax.tree.leaves_with_path(stats, is_leaf=instance_of(GradientStats)):
-        name = jax.tree_util.keystr(path, simple=True, separator="/")
-        if not isinstance(leaf, GradientStats):
-            raise TypeError(
-                f"format_stats takes GradientStats, but found {type(leaf).__name__} at "
-                f"{name or 'the root'}. Pass grad_stats(grads) or jax.tree.map(grad_stats, grads)."
-            )
-        table.append([name, *(_format(value) for value in jax.device_get(leaf))])
-    if isinstance(stats, GradientStats):
+    table += [[name, *map(_format, leaf[:4])] for name, leaf in named_stats(stats).items()]
+    if isinstance(stats, GradientStats | LeafStats):
         return " ".join(f"{k}={v}" for k, v in zip(table[0][1:], table[1][1:], strict=True))
     return format_table(table)
 
 
-def _format(value: np.ndarray) -> str:
+def _format(value: jax.Array) -> str:
     """Formats a scalar, or the distinct values of one that is replicated for pmap."""
-    return "/".join(dict.fromkeys(f"{float(v) + 0.0:.4g}" for v in np.ravel(value)))
+    return "/".join(dict.fromkeys(f"{float(v) + 0.0:.4g}" for v in np.asarray(value).flat))

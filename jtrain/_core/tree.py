@@ -81,6 +81,16 @@ def named_leaves(
     return [(root + jax.tree_util.keystr(path), leaf) for path, leaf in leaves]
 
 
+def by_path(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> list[tuple[str, Any]]:
+    """Returns the leaves with the names that tables, logs and pictures call them by.
+
+    >>> by_path({"a": [1]})
+    [('a/0', 1)]
+    """
+    leaves = jax.tree.leaves_with_path(tree, is_leaf=is_leaf)
+    return [(jax.tree_util.keystr(path, simple=True, separator="/"), x) for path, x in leaves]
+
+
 def find(tree: PyTree, kind: type[T], root: str = "") -> dict[str, T]:
     """Returns the outermost nodes of a type, by name."""
     leaves = named_leaves(tree, root, instance_of(kind))

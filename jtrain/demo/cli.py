@@ -2,9 +2,11 @@
 
 import argparse
 import json
+import os
 import signal
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 import jax
 
@@ -31,10 +33,16 @@ def main() -> int:
 def _run(options: argparse.Namespace) -> int:
     from jtrain.demo.train import say, train  # Here, because it needs the extra.
 
+    if options.plot:
+        import matplotlib  # noqa: F401  Now, and not when the run is over.
     data = load(options.data)
     mesh, interrupts = machine.connect(options), machine.Interrupts()
     with interrupts.deferred():
-        state, info = train(options, data, mesh, interrupts.anywhere)
+        state, infos = train(options, data, mesh, interrupts.anywhere)
+        if options.plot and not infos:
+            say(f"No step was taken, so {options.plot} is not drawn.")
+        elif options.plot and jax.process_index() == 0:
+            jt.plot.summary(infos, start=int(state.step) - len(infos)).savefig(options.plot)
         if interrupts.anywhere():
             saved = " and saved; run the same command to resume" if options.checkpoint else ""
             say(f"Stopped at step {int(state.step)}{saved}.")
@@ -57,8 +65,8 @@ def _run(options: argparse.Namespace) -> int:
         "Test accuracy {test_accuracy:.2%} on {test_examples} examples, loss {test_loss:.4f}, "
         "after {steps} steps".format(**results)
     )
-    if info is not None:
-        print(f"\nGradients of the last step\n{jt.format_stats(info.grad_stats)}")
+    if infos:
+        print(f"\nGradients of the last step\n{jt.format_stats(infos[-1].grad_stats)}")
     print(f"\n{promise.split_table(state.params, state.model_state, data.test)}")
     return 0
 
@@ -82,6 +90,7 @@ def _parse() -> argparse.Namespace:
     )
     add("--seed", type=_at_least(0), default=0, metavar="N", help="default: 0")
     add("--checkpoint", metavar="DIR", help="saves there each epoch and on Ctrl-C, and resumes")
+    add("--plot", type=_picture, metavar="FILE.png", help="draws the loss and gradients there")
     add("--json", action="store_true", help="prints the results as one JSON object")
     add("--coordinator", metavar="HOST:PORT", help="where process 0 listens for the others")
     add("--processes", type=count, metavar="N", help="how many processes take part")
@@ -104,6 +113,15 @@ def _at_least(minimum: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def _picture(text: str) -> Path:
+    path = Path(text).expanduser()
+    if path.suffix.lower() not in (".png", ".pdf", ".svg") or path.is_dir():
+        raise argparse.ArgumentTypeError(f"needs a .png, .pdf or .svg file, got {text!r}")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"{path.parent} is no folder that can be written to")
+    return path
 
 
 def _norm_over(text: str) -> str | int:

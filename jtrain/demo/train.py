@@ -18,8 +18,11 @@ from jtrain.demo.data import Data
 
 def train(
     options: argparse.Namespace, data: Data, mesh: Mesh, interrupted: Callable[[], bool]
-) -> tuple[jt.TrainState, jt.StepInfo | None]:
-    """Trains until the last epoch ends or `interrupted()`; returns the state and the last info."""
+) -> tuple[jt.TrainState, list[jt.StepInfo]]:
+    """Trains until the last epoch ends or `interrupted()`.
+
+    Returns the state, and the last step's info after those that are to be plotted.
+    """
     per_epoch = math.ceil(len(data.train[1]) / options.batch_size)
     steps = options.epochs * per_epoch
     rate = optax.warmup_cosine_decay_schedule(0.01, 0.1, steps // 10, max(steps, 1))
@@ -43,8 +46,10 @@ def train(
         micro_batches=options.micro_batches,
         norm_over=options.norm_over,
         stats_by_leaf=True,
+        histograms=bool(options.plot),
     )
     start, info = int(state.step), None
+    infos: list[jt.StepInfo] = []
     batches = jt.DistributedDataset(data.train).batches(
         options.batch_size, seed=options.seed, epochs=options.epochs, start=start, mesh=mesh
     )
@@ -54,6 +59,7 @@ def train(
             previous, (state, info) = info, step(state, batch)
             if previous is not None:  # One step behind, so that the devices never wait for this.
                 progress.set_postfix(loss=f"{np.asarray(previous.loss):.3f}", refresh=False)
+                infos += [jax.device_get(previous)] if options.plot else []
             if done % per_epoch == 0:
                 line, opt_state = jt.status(state.opt_state)
                 state = state._replace(opt_state=opt_state)
@@ -63,7 +69,7 @@ def train(
                 jt.checkpoint.save(options.checkpoint, state, settings=settings)
             if stop:
                 break
-    return state, info
+    return state, infos if info is None else [*infos, info]
 
 
 def say(line: str) -> None:

@@ -8,10 +8,11 @@ import optax
 from jax.typing import ArrayLike
 
 from jtrain._core import rows
-from jtrain._core.checks import check_alike, check_int, check_number
+from jtrain._core.checks import check_int, check_number
 from jtrain._core.control import when
 from jtrain._core.tree import PyTree, dtype_of, find, is_float, wide_dtype
 from jtrain.optim.controls import require
+from jtrain.optim.momentum import flatten_grads
 from jtrain.optim.setting import as_real, counter, increment
 from jtrain.stats import grad_norm
 
@@ -80,8 +81,7 @@ def accumulate(
         check_number("weight", weight)
         for name in find(updates, rows.Rows, "grads"):
             raise TypeError(f"{name} is a Rows, but accumulate sums whole tables. {rows.DENSIFY}")
-        fix = "Gradients must be like the parameters that init was called with."
-        check_alike("grads", updates, "params", state.buffer, fix)
+        flatten_grads(updates, state.buffer)
         state = _add(state, updates, jnp.asarray(weight, state.window_weight.dtype))
         closes = (state.position >= every) | jnp.asarray(flush, bool)
         runs = closes & ~state.poisoned & (state.window_weight > 0)

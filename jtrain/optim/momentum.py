@@ -206,11 +206,11 @@ def check_options(
     check_flags(nesterov=nesterov, rate_in_velocity=rate_in_velocity, sparse_updates=sparse_updates)
 
 
-def flatten_grads(grads: PyTree, velocity: PyTree) -> tuple[list[Any], Any]:
+def flatten_grads(grads: PyTree, like: PyTree) -> tuple[list[Any], Any]:
     """Flattens gradients, which must be like the parameters that the state was made for."""
     flat = rows.flatten(grads, "grads")
     fix = "Gradients must be like the parameters that init was called with."
-    check_alike("grads", rows.dense_shapes(grads), "velocity", velocity, fix)
+    check_alike("grads", rows.dense_shapes(grads), "params", like, fix)
     return flat
 
 

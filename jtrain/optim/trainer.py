@@ -178,7 +178,9 @@ def _lazy_step(
 
     def step_rows(reads_param: bool, owed: jax.Array) -> tuple[rows.Rows, jax.Array]:
         values, old = rows.take((param, velocity), grad.ids)
-        update, moved = step(grad.values, owed, values if reads_param else jnp.zeros_like(values), old)
+        update, moved = step(
+            grad.values, owed, values if reads_param else jnp.zeros_like(values), old
+        )
         return rows.holding(grad, update), moved
 
     grad = rule.touched(grad)

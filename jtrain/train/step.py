@@ -10,17 +10,18 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jtrain._core import rows
 from jtrain._core.batch import Batch, as_batch
-from jtrain._core.checks import check_alive, check_flags, check_key, check_mesh
+from jtrain._core.checks import check_alive, check_arrays, check_flags, check_key, check_mesh
 from jtrain._core.control import when
 from jtrain._core.stale import mark_unsettled
 from jtrain._core.tree import PyTree, cast_like, find, named_leaves, select
 from jtrain.optim.setting import counter, increment
 from jtrain.optim.settle import lazy_leaves
 from jtrain.optim.updates import apply_updates
-from jtrain.stats import grad_stats
+from jtrain.stats import grad_stats, leaf_stats
 from jtrain.train import tables
 from jtrain.train.accumulate import accumulate_local
 from jtrain.train.devices import on_mesh, replicate, shard
+from jtrain.train.info import StepInfo
 from jtrain.train.model import LossFn
 from jtrain.train.pieces import Split, checked_split
 
@@ -43,24 +44,6 @@ class TrainState(NamedTuple):
     key: jax.Array | None
 
 
-class StepInfo(NamedTuple):
-    """What one step saw.
-
-    Attributes:
-      loss: of the whole batch, before the update.
-      weight: its total weight.
-      metrics: averaged over it.
-      grad_stats: the `GradientStats` of its gradient, or a tree of them with `stats_by_leaf`.
-      skipped: whether the loss or gradient was not finite, or the batch had no weight.
-    """
-
-    loss: jax.Array
-    weight: jax.Array
-    metrics: PyTree
-    grad_stats: PyTree
-    skipped: jax.Array
-
-
 def train_init(
     params: PyTree,
     model_state: PyTree,
@@ -73,6 +56,7 @@ def train_init(
 
     It holds copies, so donating it never deletes the arrays given here.
     """
+    check_arrays(params=params, model_state=model_state)
     _check_optimizer(optimizer)
     check_key(key)
     check_mesh(mesh)
@@ -110,6 +94,7 @@ def make_train_step(
     sparse: Callable[[PyTree], PyTree] | None = None,
     donate: bool = True,
     stats_by_leaf: bool = False,
+    histograms: bool = False,
 ) -> "TrainStep":
     """Returns `step(train_state, batch) -> (TrainState, StepInfo)`, compiled on its first call.
 
@@ -128,11 +113,12 @@ def make_train_step(
         arrays. Its gradient is then `Rows`.
       donate: reuses the memory of the state that is passed in, which deletes it.
       stats_by_leaf: makes `StepInfo.grad_stats` a tree with statistics for each parameter.
+      histograms: does the same, and adds to each a `histogram` of magnitudes, for `jtrain.plot`.
     """
     split = checked_split(micro_batches, norm_over)
     _check_optimizer(optimizer)
     check_mesh(mesh)
-    check_flags(donate=donate, stats_by_leaf=stats_by_leaf)
+    check_flags(donate=donate, stats_by_leaf=stats_by_leaf, histograms=histograms)
     if sparse is not None and not callable(sparse):
         raise TypeError(
             f"sparse must be a function, such as lambda data: {{'embed': data['tokens']}}, got "
@@ -158,8 +144,9 @@ def make_train_step(
         grads = tables.as_rows(listed, result.grads)
         stats = grad_stats(grads)
         go = jnp.isfinite(result.loss) & jnp.isfinite(stats.norm) & (result.weight != 0)
-        if stats_by_leaf:
-            stats = jax.tree.map(grad_stats, grads, is_leaf=rows.is_rows)
+        if stats_by_leaf or histograms:
+            measure: Any = leaf_stats if histograms else grad_stats
+            stats = jax.tree.map(measure, grads, is_leaf=rows.is_rows)
 
         def update(old: tuple[PyTree, optax.OptState]) -> tuple[PyTree, optax.OptState]:
             params, opt_state = old

@@ -4,6 +4,7 @@ import json
 import re
 import signal
 
+import matplotlib.image
 import numpy as np
 import pytest
 
@@ -31,9 +32,10 @@ def tiny(tmp_path):
     return ["--data", tmp_path / "tiny.npz", "--batch-size", 8, "--json"]
 
 
-def test_digits(monkeypatch):
+def test_digits(monkeypatch, tmp_path):
     monkeypatch.delenv("XLA_FLAGS")
-    out, error = run("--devices", 4, "--micro-batches", 2)
+    out, error = run("--devices", 4, "--micro-batches", 2, "--plot", tmp_path / "run.png")
+    assert matplotlib.image.imread(tmp_path / "run.png").std() > 0.05
     assert float(re.search(r"accuracy ([\d.]+)% on 360", out)[1]) >= 97
     assert re.search(r"epoch 10: .* \[lr=\S+ clips=\d+ updates=12\]", error)
     assert "conv2/weight" in out
@@ -52,6 +54,10 @@ def test_sigterm_saves_and_the_run_resumes_with_the_same_settings_only(tiny, tmp
     assert f"Resuming from step {step}." in error
     assert json.loads(out).items() >= {"steps": step // 3 * 3 + 3, "test_examples": 7}.items()
     assert "seed 0, not 1" in run(*arguments, "--seed", 1, exit_code=1)[1]
+
+
+def test_a_picture_that_cannot_be_saved_is_refused_before_the_run(tmp_path):
+    assert "no folder" in run("--plot", tmp_path / "absent" / "run.png", exit_code=2)[1]
 
 
 def pair(*arguments):
