@@ -58,7 +58,7 @@ def grad_stats(grads: PyTree, *, axis_name: AxisName = None) -> GradientStats:
 
     The norm is right wherever it is representable. NaN shows as NaN, no elements give zeros,
     complex elements count by their modulus, and `Rows` count as their whole table. For statistics
-    by layer, use `jax.tree.map(grad_stats, grads)`.
+    by layer, use `jax.tree.map(grad_stats, grads)`, with an `is_leaf` for `Rows` if there are any.
 
     Args:
       grads: any pytree.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jtrain._core.checks import check_int
-from jtrain._core.tree import PyTree, dtype_of, expand, named_leaves, structure_of, widen
+from jtrain._core.tree import PyTree, dtype_of, expand, find, named_leaves, structure_of, widen
 
 DENSIFY = "Put jtrain.densify() before every transformation that does not know Rows."
 
@@ -29,6 +29,10 @@ class Rows:
     _decay: jax.Array | None = dataclasses.field(default=None, repr=False, kw_only=True)
     # Whether jtrain made them: flat, in range, without repeats, and with zeros for padding.
     _merged: bool = dataclasses.field(
+        default=False, repr=False, kw_only=True, metadata={"static": True}
+    )
+    # On an update from a lazy trainer: it includes what the rows owed, so it must stay as it is.
+    _final: bool = dataclasses.field(
         default=False, repr=False, kw_only=True, metadata={"static": True}
     )
     # Arithmetic on each leaf of a tree would change `ids` too, not always in dtype. It does
@@ -53,6 +57,15 @@ def flatten(tree: PyTree, root: str) -> tuple[list[Any], Any]:
     leaves = named_leaves(tree, root, is_rows)
     checked = [_checked(name, leaf) if is_rows(leaf) else leaf for name, leaf in leaves]
     return checked, structure_of(tree, is_leaf=is_rows)
+
+
+def check_not_final(tree: PyTree, root: str) -> None:
+    for name, leaf in find(tree, Rows, root).items():
+        if leaf._final:
+            raise ValueError(
+                f"{name} comes from momentum_sgd(lazy=True), and includes what its rows owed for "
+                "earlier steps. Put that trainer last in the chain."
+            )
 
 
 def dense_shapes(tree: PyTree) -> PyTree:

@@ -49,11 +49,6 @@ def select(condition: ArrayLike, new: T, old: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), cast_like(new, old), old)
 
 
-def all_finite(tree: PyTree) -> jax.Array:
-    checks = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree) if is_float(leaf)]
-    return jnp.array(checks, bool).all()
-
-
 def divide(total: jax.Array, weight: jax.Array) -> jax.Array:
     """Returns `total / weight`, and zero, with a finite gradient, where there is no weight."""
     empty = weight == 0

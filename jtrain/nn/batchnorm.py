@@ -15,7 +15,7 @@ from jtrain._core.checks import check_flags, check_int, check_mask, check_number
 from jtrain._core.collectives import AxisName
 from jtrain._core.moments import Moments, keep, measure, pool
 from jtrain._core.reductions import affine
-from jtrain._core.tree import dtype_of, select, wide_dtype
+from jtrain._core.tree import dtype_of, is_float, select, wide_dtype
 from jtrain.nn.stand_in import MARK, Plan, Report, StandIn, plan_call
 
 
@@ -190,7 +190,10 @@ def fold_batchnorm(
       The weight and bias of one layer that computes both.
     """
     weight = jnp.asarray(weight)
+    if not is_float(weight) or not (bias is None or is_float(jnp.asarray(bias))):
+        raise TypeError("weight and bias must hold floats, as the result does. Use astype.")
     check_number("eps", eps)
+    check_flags(fix_gamma=fix_gamma)
     _check_channels(params, state, "weight", weight, axis)
     if bias is not None and jnp.shape(bias) != state.mean.shape:
         raise ValueError(f"bias has shape {jnp.shape(bias)}, but needs {state.mean.shape}.")
@@ -238,7 +241,8 @@ def _statistics(
 def _record(state: Any, seen: Moments, plan: Plan, momentum: jax.Array, unbiased: bool) -> Any:
     if isinstance(state, StandIn) and state.scope.deferred:
         local = tuple(name for name in state.scope.axis if name not in plan.axis)
-        report = Report(seen, momentum, bool(unbiased), local, plan.whole_batch)
+        echo = (seen if plan.given is None else plan.given).count.astype(seen.count.dtype)
+        report = Report(seen, momentum, echo, bool(unbiased), local, plan.whole_batch)
         return dataclasses.replace(state, reports=(*state.reports, report))
     moved = advance(BatchNormState(state.mean, state.var), seen, momentum, unbiased)
     return dataclasses.replace(state, **moved._asdict()) if isinstance(state, StandIn) else moved

@@ -61,7 +61,11 @@ def conv2d(
     kernel = weight.shape[spec.index("H")], weight.shape[spec.index("W")]
     strides, pads = _geometry(x, layout, kernel, stride, padding)
     keeps_dtype = jnp.issubdtype(x.dtype, jnp.inexact) and not jnp.iscomplexobj(weight)
-    dtype = x.dtype if keeps_dtype else jnp.result_type(x, weight)
+    dtype = (
+        x.dtype
+        if keeps_dtype
+        else jnp.result_type(x, weight, 0 if bias is None else jnp.asarray(bias))
+    )
     y = _convolve(x.astype(dtype), weight.astype(dtype), strides, pads, (layout, spec, layout))
     if bias is None:
         return y

@@ -19,6 +19,10 @@ from jtrain._core.moments import Moments
 MARK = "jtrain.batchnorm:"
 
 
+class MaskNotPassedError(ValueError):
+    """`check_split` reports this, where it lets other errors on the whole batch through."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Scope:
     """What a step asks of its layers.
@@ -28,7 +32,8 @@ class Scope:
       axis: the devices that share the batch.
       piece: the rows in one device's micro-batch.
       micro_batches: how many of those there are.
-      padded: whether jtrain added rows, which a layer without a mask would count.
+      share: the rows of one device, before they were padded to fill its micro-batches.
+      masked: whether the batch has a mask or padding, which a layer without a mask would count.
       deferred: whether layers report; if not, they move their running statistics at once.
       about_given: whether to report about the shift of the given moments, and not look for one.
     """
@@ -37,7 +42,8 @@ class Scope:
     axis: tuple[Hashable, ...]
     piece: int
     micro_batches: int
-    padded: bool
+    share: int
+    masked: bool
     deferred: bool
     about_given: bool = False
 
@@ -55,6 +61,8 @@ class Report:
     Attributes:
       moments: of the elements that it saw.
       momentum: of its running statistics.
+      echo: the count of the moments that it was given. It shows whether derivatives get from the
+        step to the layer and back.
       unbiased: whether its running variance is.
       local_axis: the step's devices that `moments` still has to be pooled over.
       whole_batch: whether it normalises with moments that the step has to find.
@@ -62,6 +70,7 @@ class Report:
 
     moments: Moments
     momentum: jax.Array
+    echo: jax.Array
     unbiased: bool = dataclasses.field(metadata={"static": True})
     local_axis: tuple[Hashable, ...] = dataclasses.field(metadata={"static": True})
     whole_batch: bool = dataclasses.field(metadata={"static": True})
@@ -127,10 +136,10 @@ def plan_call(
             "passes), norm_over=n (each n consecutive examples; the same on every split) or "
             "norm_over='micro_batch' (depends on the split)."
         )
-    if mask is None and scope.padded:
-        raise ValueError(
-            f"{name} got no mask, but the batch was padded to divide evenly, and the padding "
-            "would count in its statistics. Pass mask=batch.mask to batchnorm_apply."
+    if mask is None and scope.masked:
+        raise MaskNotPassedError(
+            f"{name} got no mask, but the batch has one or was padded to divide evenly, and the "
+            "padding would count in its statistics. Pass mask=batch.mask to batchnorm_apply."
         )
     if group_size is None and isinstance(scope.norm_over, int):
         group_size = scope.norm_over
@@ -143,6 +152,7 @@ def plan_call(
     if group_size is not None:
         pieces = scope.micro_batches * axis_size(axis_names(scope.axis, own_axis))
         _check_groups(name, len(x), group_size, pieces)
+        _check_groups(name, len(x) * scope.share // scope.piece, group_size, axis_size(scope.axis))
         return Plan(foreign if scope.deferred else axis_names(scope.axis, own_axis), group_size)
     if not scope.sweeps:
         return Plan(axis_names(scope.axis, own_axis), None)
@@ -160,6 +170,6 @@ def _check_groups(name: str, examples: int, group_size: int | None, pieces: int)
     if group_size is not None and pieces > 1 and examples % group_size:
         raise ValueError(
             f"group_size={group_size} does not divide the {examples} examples that {name} has "
-            "in each device's micro-batch, so groups would depend on the split. Choose sizes "
-            f"that divide, or give norm_over={group_size} to the step, which aligns them."
+            "on each device or in each micro-batch, so groups would depend on the split. Choose "
+            f"sizes that divide, or give norm_over={group_size} to the step, which aligns them."
         )

@@ -8,7 +8,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jtrain._core import rows
-from jtrain._core.checks import check_int, check_number
+from jtrain._core.checks import check_flags, check_int, check_number
 from jtrain._core.control import when
 from jtrain._core.tree import PyTree, dtype_of, find, is_float, wide_dtype
 from jtrain.optim.controls import require
@@ -61,6 +61,7 @@ def accumulate(
     # `optax.inject_hyperparams` turns every number into an array.
     if not isinstance(every, jax.Array):
         check_int("every", every)
+    check_flags(average=average)
     inner = optax.with_extra_args_support(inner)
 
     def init(params: PyTree) -> AccumulateState:

@@ -59,6 +59,7 @@ def clip_gradients(
     def update(
         updates: PyTree, state: ClipState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, ClipState]:
+        rows.check_not_final(updates, "updates")
         norm = grad_norm(updates, axis_name)
         counted = observe(state, norm, limit)
         leaves, structure = rows.flatten(updates, "updates")

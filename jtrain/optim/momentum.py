@@ -208,6 +208,7 @@ def check_options(
 
 def flatten_grads(grads: PyTree, like: PyTree) -> tuple[list[Any], Any]:
     """Flattens gradients, which must be like the parameters that the state was made for."""
+    rows.check_not_final(grads, "grads")
     flat = rows.flatten(grads, "grads")
     fix = "Gradients must be like the parameters that init was called with."
     check_alike("grads", rows.dense_shapes(grads), "params", like, fix)

@@ -24,7 +24,8 @@ from jtrain.optim.momentum import (
     trains,
 )
 from jtrain.optim.momentum import momentum as momentum_alone
-from jtrain.optim.setting import Setting, as_real, counter, increment, setting
+from jtrain.optim.setting import Setting, counter, increment, setting
+from jtrain.optim.updates import decayed
 from jtrain.stats import grad_norm
 
 
@@ -151,7 +152,7 @@ def _step(
         # `apply_updates` shrinks the table in place, and only if there is decay.
         update = dataclasses.replace(update, _decay=decay)
     elif param is not None:
-        update = _decayed(update, param, decay)
+        update = decayed(update, param, decay)
     return narrow(update, grad), velocity, None
 
 
@@ -167,7 +168,7 @@ def _lazy_step(
     def step(grad: Any, owed: jax.Array, param: Any, velocity: Any) -> tuple[Any, Any]:
         true_param, true_velocity = lazy_rows.catch_up(owed, param, velocity)
         update, moved = rule.step(grad, true_velocity)
-        update = true_param - param + _decayed(update, true_param, decay)
+        update = true_param - param + decayed(update, true_param, decay)
         return update, moved.astype(velocity.dtype)
 
     now = increment(ledger.clock)
@@ -189,12 +190,8 @@ def _lazy_step(
     # Only decay depends on the parameters, and reading their rows is a quarter of the cost.
     decays = (decay != 0) | (owed[:, 0] != 1).any()
     update, moved = jax.lax.cond(decays, *(partial(step_rows, x) for x in (True, False)), owed)
+    update = dataclasses.replace(update, _final=True)
     return update, velocity.at[grad.ids].set(moved, mode="drop"), account
-
-
-def _decayed(update: jax.Array, param: jax.Array, decay: jax.Array) -> jax.Array:
-    """Returns the update that takes `param` to `(param + update) * (1 - decay)`."""
-    return jnp.where(decay == 0, update, update - as_real(decay, update) * (param + update))
 
 
 def _refuse_without_params(lazy: bool, *decays: Any) -> None:

@@ -54,12 +54,18 @@ def _add(param: Any, update: Any) -> Any:
     return when(decay != 0, lambda table: widen(table) - decay * widen(table), table)
 
 
+def decayed(update: jax.Array, param: jax.Array, decay: jax.Array) -> jax.Array:
+    """Returns the update that takes `param` to `(param + update) * (1 - decay)`."""
+    return jnp.where(decay == 0, update, update - as_real(decay, update) * (param + update))
+
+
 def densify() -> optax.GradientTransformationExtraArgs:
     """Turns each `Rows` gradient into its whole table, for optimizers that know no `Rows`."""
 
     def update(
         updates: PyTree, state: optax.EmptyState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, optax.EmptyState]:
+        rows.check_not_final(updates, "updates")
         leaves, structure = rows.flatten(updates, "updates")
         tables = [None] * len(leaves) if params is None else structure.flatten_up_to(params)
         return structure.unflatten(map(_dense, leaves, tables)), state
@@ -72,5 +78,5 @@ def _dense(leaf: Any, table: Any) -> Any:
         return leaf
     dense = rows.densified(leaf)
     if leaf._decay is not None and table is not None:
-        dense -= as_real(leaf._decay, dense) * (table + dense)
+        dense = decayed(dense, table, leaf._decay)
     return dense.astype(leaf.values.dtype)

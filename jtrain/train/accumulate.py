@@ -1,5 +1,6 @@
 """The whole batch's gradient, from micro-batches and devices."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jtrain._core.batch import Batch, as_batch
 from jtrain._core.checks import check_arrays, check_flags, check_key
 from jtrain._core.collectives import AxisName, axis_size, psum
+from jtrain._core.stale import check_settled
 from jtrain._core.tree import (
     PyTree,
     cast_like,
@@ -89,12 +91,11 @@ def accumulate_grads(
     """
     batch, split = as_batch(batch), checked_split(micro_batches, norm_over, axis_name)
     check_arrays(params=params, state=state)
+    check_settled(params, "params")
     check_key(key)
     check_flags(noise_scale=noise_scale)
 
-    def local(shared: Any, batch: Batch, split: Split) -> Accumulated:
-        params, state, key = shared
-        return accumulate_local(loss_fn, params, state, key, batch, split, noise_scale)
+    local = functools.partial(accumulate_local, loss_fn, noise_scale=noise_scale)
 
     @jax.jit
     def whole(shared: Any, batch: Batch) -> Accumulated:
@@ -105,14 +106,13 @@ def accumulate_grads(
 
 def accumulate_local(
     loss_fn: LossFn,
-    params: PyTree,
-    state: PyTree,
-    key: jax.Array | None,
+    shared: tuple[PyTree, PyTree, jax.Array | None],
     batch: Batch,
     split: Split,
     noise_scale: bool = False,
 ) -> Accumulated:
-    """`accumulate_grads` on one device's rows, with arguments that are checked."""
+    """`accumulate_grads` on one device's rows. `shared` is the checked params, state and key."""
+    params, state, key = shared
     pieces = cut(batch, split, key)
     axis = pieces.scope.axis
     if noise_scale and pieces.scope.micro_batches * axis_size(axis) < 2:
@@ -132,9 +132,9 @@ def accumulate_local(
 
     def body(carry: tuple[Any, PyTree], piece: Batch) -> tuple[Any, Any]:
         gradient = jax.grad(whole_batch.objective, argnums=2, has_aux=True)
-        grads, (sums, state, reports) = gradient(model, solution, model.params, carry[1], piece)
+        grads, (sums, state, reports, _) = gradient(model, solution, model.params, carry[1], piece)
         # Through batch norm, examples without weight still move the loss of others.
-        counts = (sums.examples > 0) if model.calls else (sums.weight != 0)
+        counts = (sums.examples if model.calls else sums.weighted) > 0
         grads = [jnp.where(counts, widen(grad), 0) for grad in grads]
         norm = grad_norm(grads) / sums.seed if noise_scale else None
         totals = [total + grad for total, grad in zip(carry[0], grads, strict=True)]

@@ -1,6 +1,7 @@
 """Checking that a user's own model gives the same step on every split."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -13,8 +14,10 @@ from jtrain._core.batch import Batch, as_batch, batch_size, pad
 from jtrain._core.checks import check_arrays, check_key
 from jtrain._core.host import from_host, to_host
 from jtrain._core.jaxprs import equations
+from jtrain._core.stale import check_settled
 from jtrain._core.text import format_table
 from jtrain._core.tree import PyTree, dtype_of, is_float, named_leaves
+from jtrain.nn.stand_in import MaskNotPassedError
 from jtrain.train.accumulate import Accumulated, accumulate_local
 from jtrain.train.devices import on_mesh
 from jtrain.train.model import LossFn, layer_calls
@@ -72,6 +75,7 @@ def check_split(
     """
     whole_split = checked_split(1, norm_over)
     check_arrays(params=params, state=state)
+    check_settled(params, "params")
     check_key(key)
     params, state, batch, key = jax.tree.map(
         lambda leaf: from_host(to_host(leaf), leaf), (params, state, as_batch(batch), key)
@@ -80,10 +84,7 @@ def check_split(
     if size < 2:
         raise ValueError(f"check_split needs a batch of two examples or more to cut, got {size}.")
 
-    def local(shared: Any, batch: Batch, split: Split) -> Accumulated:
-        params, state, key = shared
-        return accumulate_local(loss_fn, params, state, key, batch, split)
-
+    local = functools.partial(accumulate_local, loss_fn)
     run = jax.jit(on_mesh, static_argnums=(0, 1, 4))
     nudged, jitters = _nudged(params), []
 
@@ -94,11 +95,14 @@ def check_split(
 
     def compare(name: str, *arguments: Any) -> _Row:
         try:
-            return _Row(name, _differences(result(*arguments), whole))
+            return _Row(name, _differences(result(*arguments), whole, metrics=name == "padding"))
         except (TypeError, ValueError) as error:
             return _Row(name, {}, str(error))
 
-    whole = result(batch, whole_split)
+    try:
+        whole = result(batch, whole_split)
+    except MaskNotPassedError as error:
+        return SplitReport(False, f"Likely cause: {error}")
     # Counts that divide the batch come first, so that cutting is tried apart from padding.
     counts = sorted(range(2, min(size, 8) + 1), key=lambda count: size % count != 0)[:2]
     rows = [compare(f"{n} micro-batches", batch, checked_split(n, norm_over)) for n in counts]
@@ -138,7 +142,11 @@ def _rounding(program: list[Any], jitters: list[_Row]) -> dict[str, float]:
     return {part: max([floor[part], *filter(math.isfinite, seen[part])]) for part in _PARTS}
 
 
-def _differences(got: Accumulated, want: Accumulated) -> dict[str, dict[str, float]]:
+def _differences(
+    got: Accumulated, want: Accumulated, metrics: bool = False
+) -> dict[str, dict[str, float]]:
+    """Metrics are for padding only: a count of hits jumps on the rounding that cutting brings."""
+
     def relative(got: PyTree, want: PyTree, root: str) -> dict[str, float]:
         a, b = (
             {k: to_host(v).astype(complex).ravel() for k, v in named_leaves(x, root) if is_float(v)}
@@ -155,7 +163,8 @@ def _differences(got: Accumulated, want: Accumulated) -> dict[str, dict[str, flo
         }
 
     return {
-        "loss": relative(got.loss, want.loss, "loss"),
+        "loss": relative(got.loss, want.loss, "loss")
+        | (relative(got.metrics, want.metrics, "metrics") if metrics else {}),
         "gradient": relative(got.grads, want.grads, "grads"),
         "state": relative(got.state, want.state, "state"),
     }

@@ -76,6 +76,12 @@ def recalibrate(
     seen = None
     for reports in _each_batch(_reports, loss_fn, params, state, key, batches, mesh):
         seen = _merge(reports, seen)
+    for name, report in (seen or {}).items():
+        if not np.isfinite(report.moments.var).all():
+            raise ValueError(
+                f"{name} saw NaN or inf in a real example, so it has no statistics. Mask such "
+                "examples, or leave them out."
+            )
     return state if seen is None else _adopt(replicate(state, mesh), seen)
 
 
@@ -125,10 +131,11 @@ def _one_pass(model: Model) -> Any:
 
 def _sums(loss_fn: LossFn, params: PyTree, state: PyTree, pieces: Pieces) -> Sums:
     model = Model(loss_fn, params, state, pieces, needs_state=False)
-    for name in filter(None, model.calls):
+    for name in model.calls:
         raise ValueError(
-            f"{name} is in training, so the result would depend on the batch size. Give evaluate "
-            "a loss_fn that passes training=False."
+            f"{name or 'A batch norm'} is in training, so the result would depend on the batch "
+            "size. Give evaluate a loss_fn that passes training=False, or is split from a model "
+            "in evaluation mode."
         )
     # A seed depends on the size of the batch, and means nothing without a gradient.
     return dataclasses.replace(psum(_one_pass(model).sums, pieces.scope.axis), seed=1.0)

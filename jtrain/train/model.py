@@ -25,11 +25,15 @@ Site: TypeAlias = tuple[str, int]
 
 
 class Outcome(NamedTuple):
-    """One piece's sums, and what it did to the state."""
+    """One piece's sums, and what it did to the state.
+
+    The keys of `rebuilt` name the layers whose state the loss made anew from arrays.
+    """
 
     sums: Sums
     state: PyTree
     reports: dict[Site, Report]
+    rebuilt: dict[str, None]
 
 
 class Model:
@@ -51,7 +55,7 @@ class Model:
     ) -> None:
         self.pieces, self.scope = pieces, pieces.scope
         self.params, self.state = varying((params, cast_like(state, state)), self.scope.axis)
-        run = functools.partial(_run, loss_fn, pieces.filler is not None, needs_state)
+        run = functools.partial(_run, loss_fn, needs_state)
         # Jitted, so that the many passes over the batch trace the user's code only a few times.
         self.run = jax.jit(functools.partial(run, self.scope), static_argnames="about_given")
         try:
@@ -77,8 +81,8 @@ class Model:
             raise ValueError(
                 f"{', '.join(names)} is carried through a loop, or runs in only one branch of a "
                 "cond, so its calls cannot be told apart across micro-batches or groups. Use a "
-                "Python loop, stack one state for each turn and scan over those, or use one "
-                "micro-batch with norm_over='batch'."
+                "Python loop, or stack one state for each turn and scan over those. Training, but "
+                "not recalibrate, also takes it with one micro-batch and norm_over='batch'."
             ) from error
 
     def _check_calls(self) -> None:
@@ -93,6 +97,12 @@ class Model:
                 "model state, and pass the one that loss_fn is handed."
             )
         for name, layer in find(self.state, BatchNormState, "state").items():
+            if scope.deferred and name in self.calls and name in self.shapes.rebuilt:
+                raise ValueError(
+                    f"Loss.{name} is made anew from arrays, but running statistics move only when "
+                    "all pieces are seen, so these never would. Return the state as "
+                    "batchnorm_apply returns it, and change it between steps."
+                )
             reported = _stacked(layer) * sum(site[0] == name for site in self.shapes.reports)
             if scope.sweeps and self.calls.get(name, 0) > reported:
                 raise ValueError(
@@ -120,7 +130,6 @@ def _stacked(layer: BatchNormState) -> int:
 
 def _run(
     loss_fn: LossFn,
-    may_be_masked: bool,
     needs_state: bool,
     scope: Scope,
     params: PyTree,
@@ -148,6 +157,7 @@ def _run(
 
     loss = as_loss(loss_fn(params, replace(state, BatchNormState, stand_in, "state"), piece))
     mask: Any = piece.mask
+    rebuilt = dict.fromkeys(find(loss.state, BatchNormState, "state"))
     if needs_state and (loss.state is not None or jax.tree.leaves(state)):
         if loss.state is None:
             raise ValueError(
@@ -158,4 +168,4 @@ def _run(
         if jax.tree.leaves((new, state)):
             check_alike("Loss.state", new, "state", state, "Return the state as it came, updated.")
             state = select(mask.any(), new, state)
-    return Outcome(add_up(loss, mask, may_be_masked), state, reports)
+    return Outcome(add_up(loss, mask, scope.masked), state, reports, rebuilt)

@@ -29,7 +29,8 @@ class Sums:
     Attributes:
       loss: of `weights * values`.
       weight: of `weights`.
-      examples: their number.
+      weighted: the number of weights that are not zero; negative ones may cancel in `weight`.
+      examples: the number of real examples.
       metrics: of each metric.
       metric_weights: of the weights that each metric is averaged with.
       seed: the factor to differentiate `loss` with, about one over the size of a piece. Cotangents
@@ -39,6 +40,7 @@ class Sums:
 
     loss: jax.Array
     weight: jax.Array
+    weighted: jax.Array
     examples: jax.Array
     metrics: PyTree
     metric_weights: PyTree
@@ -89,7 +91,8 @@ def add_up(loss: Loss, mask: jax.Array, may_be_masked: bool) -> Sums:
         norms.append(weights.sum() if leaf.shape == values.shape else examples)
     tree = structure_of(loss.metrics).unflatten
     seed = 2.0 ** -math.ceil(math.log2(max(values.size, len(mask))))
-    return Sums(total(values, weights), weights.sum(), examples, tree(sums), tree(norms), seed)
+    counts = weights.sum(), (weights != 0).sum().astype(values.dtype), examples
+    return Sums(total(values, weights), *counts, tree(sums), tree(norms), seed)
 
 
 def _weights(loss: Loss, values: jax.Array, mask: jax.Array, may_be_masked: bool) -> jax.Array:

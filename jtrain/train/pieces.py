@@ -79,12 +79,12 @@ def cut(batch: Batch, split: Split, key: jax.Array | None) -> Pieces:
     piece = round_up(-(-rows // split.micro_batches), group)
     count = -(-rows // piece)
     batch = varying(pad(batch, count * piece), axis)
-    padded = split.padded or count * piece > size
+    masked = has_mask or split.padded or count * piece > size
     deferred = count > 1 or grouped
     return Pieces(
         jax.tree.map(lambda leaf: leaf.reshape(count, piece, *leaf.shape[1:]), batch),
-        filler(batch) if has_mask or padded else None,
-        Scope(split.norm_over, axis, piece, count, padded, deferred),
+        filler(batch) if masked else None,
+        Scope(split.norm_over, axis, piece, count, rows, masked, deferred),
     )
 
 

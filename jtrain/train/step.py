@@ -133,11 +133,10 @@ def make_train_step(
         )
         lazy = lazy_leaves(state.opt_state)
         lazy_tables.update(listed.keys() & lazy.keys())
+        key = None if state.key is None else jax.random.fold_in(state.key, state.step)
         result = accumulate_local(
             lambda params, *args: loss_fn(tables.for_loss(listed, params), *args),
-            tables.read(listed, state.params, lazy),
-            state.model_state,
-            None if state.key is None else jax.random.fold_in(state.key, state.step),
+            (tables.read(listed, state.params, lazy), state.model_state, key),
             batch,
             split,
         )

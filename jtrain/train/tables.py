@@ -10,7 +10,7 @@ from jax import lax
 from jtrain._core import rows
 from jtrain._core.batch import Batch, batch_size, pad
 from jtrain._core.collectives import AxisName
-from jtrain._core.tree import PyTree, is_float, widen
+from jtrain._core.tree import PyTree, cast_like, is_float, widen
 from jtrain.nn.lookup import ListedRows
 from jtrain.optim.ledger import catch_up, owed_now
 from jtrain.train.pieces import fill, filler
@@ -66,16 +66,22 @@ def _each(tables: dict[str, Table], fn: Callable[[str, Table, Any], Any], tree: 
 
 
 def read(tables: dict[str, Table], params: PyTree, lazy: dict[str, Any]) -> PyTree:
-    """Replaces each table by its listed rows, brought up to date if it is in `lazy_leaves`."""
+    """Replaces each table by its listed rows, and brings the `lazy_leaves` up to date."""
 
-    def listed(name: str, table: Table, stored: jax.Array) -> jax.Array:
-        if name not in lazy:
-            return widen(rows.take(stored, table.ids))
-        ledger, account, velocity = lazy[name]
-        account, *old = rows.take((account, stored, velocity), table.ids)
-        return catch_up(owed_now(ledger, account), *old)[0]
+    def visit(path: Any, stored: jax.Array) -> jax.Array:
+        name = jax.tree_util.keystr(path)
 
-    return _each(tables, listed, params)
+        def listed(tree: PyTree) -> PyTree:
+            return rows.take(tree, tables[name].ids) if name in tables else tree
+
+        if name in lazy and is_float(stored):
+            ledger, account, velocity = lazy[name]
+            value = catch_up(owed_now(ledger, listed(account)), *listed((stored, velocity)))[0]
+        else:
+            value = listed(stored)
+        return widen(value) if name in tables else cast_like(value, stored)
+
+    return jax.tree.map_with_path(visit, params)
 
 
 def for_loss(tables: dict[str, Table], params: PyTree) -> PyTree:

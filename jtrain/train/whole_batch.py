@@ -67,8 +67,11 @@ def solve(model: Model) -> Solution:
         for site, report in model.shapes.reports.items()
         if report.whole_batch
     }
-    stages = _stages(_levels(model, varying(moments, model.scope.axis))) if moments else []
     solution = Solution(moments, {})
+    if not moments:
+        return solution
+    _check_derivatives(model, varying(moments, model.scope.axis))
+    stages = _stages(_levels(model, varying(moments, model.scope.axis)))
     for sites, turns in stages:
         start = {site: solution.moments[site] for site in sites}
         found = _iterate(model, _forward, solution, start, turns)
@@ -79,6 +82,28 @@ def solve(model: Model) -> Solution:
         found = _iterate(model, _backward, solution, guess, turns)
         solution = solution._replace(sensitivity=solution.sensitivity | found)
     return solution
+
+
+def _check_derivatives(model: Model, moments: dict[Site, Moments]) -> None:
+    """The unknowns reach a layer inside its state, and its reports come back there."""
+    sites, piece = sorted(moments), model.pieces.first()
+
+    def echoes(*counts: jax.Array) -> list[jax.Array]:
+        given = {
+            site: moments[site]._replace(count=n) for site, n in zip(sites, counts, strict=True)
+        }
+        reports = model.run(model.params, model.state, given, piece).reports
+        return [reports[site].echo for site in sites]
+
+    counts = [moments[site].count for site in sites]
+    jaxpr = jax.make_jaxpr(lambda tangents: jax.jvp(echoes, counts, tangents)[1])(counts).jaxpr
+    for (name, _), read in zip(sites, inputs_read(jaxpr, [True] * len(sites)), strict=True):
+        if not read:
+            raise ValueError(
+                f"{name} goes through stop_gradient, which hides the whole batch's statistics "
+                "from the gradient under norm_over='batch'. Leave it out: no gradient flows "
+                "into the running statistics anyway."
+            )
 
 
 def _iterate(
