@@ -96,12 +96,19 @@ def _figure(panels: list[_Panel]) -> Any:
 
 
 def _curves(axes: Any, title: str, run: _Run, curves: Any, colours: Any) -> None:
-    """Draws a line for each curve, with gaps where it is not finite, and marks skipped steps."""
+    """Draws a line for each curve, with gaps where it is not finite, and marks skipped steps.
+
+    Zeros, which a logarithmic axis cannot show, become dots along its lower edge.
+    """
     values = np.array(list(curves), float)
     values[~np.isfinite(values)] = np.nan
-    if (values > 0).any() and not (values < 0).any():
+    positive = values[values > 0]
+    if len(positive) and positive.max() > 10 * positive.min() and not (values < 0).any():
+        axes.set_yscale("log")
+        if len(zeros := run.steps[(values == 0).any(0)]):
+            place = {"transform": axes.get_xaxis_transform(), "color": "black"}
+            axes.scatter(zeros, np.full(len(zeros), 0.02), 4, label="zero", **place)
         values[values == 0] = np.nan
-        axes.set_yscale("log" if np.nanmax(values) > 10 * np.nanmin(values) else "linear")
     marker = "." if len(run.steps) <= 30 else None
     for curve, colour in zip(values, colours, strict=True):
         axes.plot(run.steps, curve, color=colour, linewidth=1, marker=marker)
@@ -119,8 +126,8 @@ def _loss(run: _Run) -> _Panel:
         titles = {"loss": "loss", "grad/norm": "gradient norm"}
         for axes, (name, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
             _curves(axes, title, run, [[row[name] for row in rows]], [_BLUE])
-        if axes.collections:
-            axes.legend()
+            if axes.collections:
+                axes.legend(fontsize="small")
 
     return _Panel(3, draw)
 
@@ -173,8 +180,11 @@ def _histograms(run: _Run) -> _Panel:
             axes.text(1, -row, note, transform=place, fontsize="small", color=_BLUE)
         shown = np.flatnonzero(used if used.any() else ~used)
         limits = edges[shown[0]] / 2, edges[shown[-1] + 1] * 2
-        axes.set(xscale="log", xlim=limits, xlabel="magnitude", title="elements of the gradient")
+        axes.set(xscale="log", xlim=limits, xlabel="magnitude")
+        axes.set_title("elements of the gradient", loc="left")
         axes.set_yticks(0.3 - np.arange(len(leaves)), list(leaves), fontsize="small")
-        axes.legend(loc="upper left", fontsize="small")
+        axes.legend(
+            loc="lower right", bbox_to_anchor=(1, 1), ncols=2, fontsize="small", frameon=False
+        )
 
     return _Panel(1.3 + 0.3 * len(leaves), draw)
