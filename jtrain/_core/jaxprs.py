@@ -1,6 +1,7 @@
 """Reading and rewriting traced programs. No other module looks inside a jaxpr."""
 
 import collections
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -60,6 +61,21 @@ def count_names(jaxpr: core.Jaxpr) -> dict[str, float]:
             else:
                 counts[name] += max(runs) * (eqn.params["length"] if kind == "scan" else 1)
     return dict(counts)
+
+
+def names_apart(jaxpr: core.Jaxpr, inputs: list[bool]) -> set[str]:
+    """Returns the `checkpoint_name`s of values that surely depend on none of the marked inputs."""
+    reached, names = set(itertools.compress(jaxpr.invars, inputs)), set()
+    for eqn in jaxpr.eqns:
+        marked = [isinstance(var, core.Var) and var in reached for var in eqn.invars]
+        if eqn.primitive.name == "name" and not any(marked):
+            names.add(eqn.params["name"])
+        # A call hands its operands on one by one. In a loop or a branch, any may reach any.
+        call = eqn.primitive.name in ("jit", "closed_call", "remat2", "checkpoint")
+        for sub in core.jaxprs_in_params(eqn.params):
+            names |= names_apart(sub, marked if call else [any(marked)] * len(sub.invars))
+        reached.update(eqn.outvars if any(marked) else ())
+    return names
 
 
 def equations(jaxpr: core.Jaxpr) -> Iterator[tuple[str, list[Any], list[Any]]]:

@@ -15,7 +15,7 @@ from jtrain.nn.stand_in import StandIn
 
 
 class Running(NamedTuple):
-    """A layer's state, and inside a loss the batch's mask, which is stacked as the state is."""
+    """A layer's state, and the batch's mask if it may hide rows, stacked as the state is."""
 
     state: Any
     real: jax.Array | None = None
@@ -25,7 +25,7 @@ def with_mask(state: PyTree, mask: jax.Array | None) -> PyTree:
     """Turns each batch norm state into a `Running`."""
 
     def attach(name: str, layer: Any) -> Running:
-        if mask is None:
+        if mask is None or (isinstance(layer, StandIn) and not layer.scope.masked):
             return Running(layer)
         return Running(layer, jnp.broadcast_to(mask, (*layer.mean.shape[:-1], len(mask))))
 
@@ -59,7 +59,7 @@ def normalise(
             raise ValueError(
                 f"BatchNorm got x of shape {x.shape} from {len(real)} examples, so it cannot tell "
                 "which rows are padding. Keep the examples on the first axis, or pass a mask "
-                "that is made from batch.mask."
+                "that is made from batch.mask, such as jnp.repeat(batch.mask, tokens)[:, None]."
             )
     params = BatchNormParams(
         jnp.ones_like(state.mean) if scale is None else scale,

@@ -72,7 +72,7 @@ def split(
     Args:
       module: not bound.
       variables: from `module.init`, or as they were saved. All collections but "params" go into
-        the state, and are mutable.
+        the state, and are mutable. Leave out those that `sow` fills: they last for one loss.
       loss: `(model, batch) -> values`, or a `Loss` without a state. `model` is the module bound
         to its variables, so call it directly: `model(x, train=True)`.
     """
@@ -90,10 +90,18 @@ def split(
         variables = {"params": params, **replace(with_mask(state, batch.mask), Running, both)}
         # Other random layers share a key, which differs from piece to piece.
         rngs = {} if batch.keys is None else dict.fromkeys(("params", "dropout"), batch.keys[0])
-        apply = nn.apply(lambda model: loss(model, batch), module, mutable=list(state))
+        mutable = nn.DenyList("params" if _STATS in state else ("params", _STATS))
+        apply = nn.apply(lambda model: loss(model, batch), module, mutable=mutable)
         with nn.intercept_methods(functools.partial(_intercept, Dropouts(batch.keys))):
             result, changed = apply(variables, rngs=rngs)
-        return as_loss(result)._replace(state=_as_state(changed))
+        new = _as_state({name: changed[name] for name in state})
+        for name in state.keys() - {_STATS}:
+            if len(jax.tree.leaves(new[name])) > len(jax.tree.leaves(state[name])):
+                raise ValueError(
+                    f"The collection {name!r} grows with each call, as those of sow do. Leave it "
+                    f"out of the variables for split; the loss still has model.variables[{name!r}]."
+                )
+        return as_loss(result)._replace(state=new)
 
     state = _as_state({name: tree for name, tree in variables.items() if name != "params"})
     return loss_fn, variables["params"], state

@@ -76,7 +76,7 @@ def split(
         result = as_loss(loss(model, batch))
         for stream, key in streams:
             stream[...] = key
-        return result._replace(state=without_mask(_values(model, wrt)[1]))
+        return result._replace(state=without_mask(_within(_values(model, wrt)[1], state)))
 
     return loss_fn, params, state
 
@@ -99,6 +99,7 @@ def _parts(model: M, wrt: Any) -> tuple[Any, PyTree, PyTree]:
             "jtrain.integrations.linen or jtrain.integrations.equinox."
         )
     model = nnx.clone(model)
+    nnx.pop(model, nnx.Intermediate)
     for layer in _norms(model):
         layer.running = nnx.BatchStat(_statistics(layer))
         del layer.mean, layer.var
@@ -108,6 +109,11 @@ def _parts(model: M, wrt: Any) -> tuple[Any, PyTree, PyTree]:
 def _values(model: Any, wrt: Any) -> tuple[PyTree, PyTree]:
     params, state = nnx.state(model, wrt, ...)
     return nnx.to_pure_dict(params), nnx.to_pure_dict(state)
+
+
+def _within(new: Any, old: Any) -> Any:
+    """Leaves out the variables that the loss added, as `sow` does."""
+    return {key: _within(new[key], old[key]) for key in old} if isinstance(old, dict) else new
 
 
 def _norms(model: Any) -> list[Any]:

@@ -16,7 +16,7 @@ from jtrain._core.collectives import AxisName
 from jtrain._core.moments import Moments, keep, measure, pool
 from jtrain._core.reductions import affine
 from jtrain._core.tree import dtype_of, is_float, select, wide_dtype
-from jtrain.nn.stand_in import MARK, Plan, Report, StandIn, plan_call
+from jtrain.nn.stand_in import MARK, MASK_MARK, Plan, Report, StandIn, plan_call
 
 
 class BatchNormParams(NamedTuple):
@@ -118,9 +118,12 @@ def batchnorm_apply(
     beta = jnp.asarray(params.beta, wide)
 
     if training and not use_global_stats:
-        plan = plan_call(state, channels_last, mask, axis_name, group_size)
+        plan = plan_call(state, channels_last, axis_name, group_size)
         if plan.marked:
             gamma = checkpoint_name(gamma, MARK + getattr(state, "name", ""))
+        if isinstance(state, StandIn) and state.scope.masked:
+            mask = jnp.ones(len(channels_last), bool) if mask is None else mask
+            mask = checkpoint_name(mask, MASK_MARK + state.name)
         runs, mask = _as_runs(channels_last, mask, plan.group_size)
         centered, used, seen = _statistics(runs, mask, plan)
         state = _record(state, seen, plan, jnp.asarray(momentum, wide), unbiased)

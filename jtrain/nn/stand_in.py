@@ -17,10 +17,8 @@ from jtrain._core.moments import Moments
 # Each training call names a value `MARK + layer name`, so that calls can be counted in the traced
 # program, whatever the model does with the state.
 MARK = "jtrain.batchnorm:"
-
-
-class MaskNotPassedError(ValueError):
-    """`check_split` reports this, where it lets other errors on the whole batch through."""
+# It names its mask too, to show whether that is made from the batch's.
+MASK_MARK = "jtrain.mask:"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,9 +117,7 @@ class Plan(NamedTuple):
     about_given: bool = False
 
 
-def plan_call(
-    state: Any, x: jax.Array, mask: jax.Array | None, axis_name: AxisName, group_size: int | None
-) -> Plan:
+def plan_call(state: Any, x: jax.Array, axis_name: AxisName, group_size: int | None) -> Plan:
     """Joins a layer's own options with the wishes of the step, if a step handed in `state`."""
     own_axis = axis_names(axis_name)
     if not isinstance(state, StandIn):
@@ -135,11 +131,6 @@ def plan_call(
             "what it normalises over: norm_over='batch' (the whole batch; exact, with more "
             "passes), norm_over=n (each n consecutive examples; the same on every split) or "
             "norm_over='micro_batch' (depends on the split)."
-        )
-    if mask is None and scope.masked:
-        raise MaskNotPassedError(
-            f"{name} got no mask, but the batch has one or was padded to divide evenly, and the "
-            "padding would count in its statistics. Pass mask=batch.mask to batchnorm_apply."
         )
     if group_size is None and isinstance(scope.norm_over, int):
         group_size = scope.norm_over

@@ -17,10 +17,9 @@ from jtrain._core.jaxprs import equations
 from jtrain._core.stale import check_settled
 from jtrain._core.text import format_table
 from jtrain._core.tree import PyTree, dtype_of, is_float, named_leaves
-from jtrain.nn.stand_in import MaskNotPassedError
 from jtrain.train.accumulate import Accumulated, accumulate_local
 from jtrain.train.devices import on_mesh
-from jtrain.train.model import LossFn, layer_calls
+from jtrain.train.model import LossFn, MaskNotPassedError, layer_calls
 from jtrain.train.pieces import Split, checked_split
 
 _PARTS = ("loss", "gradient", "state")

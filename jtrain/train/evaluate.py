@@ -39,18 +39,20 @@ def evaluate(
     batches: Iterable[Batch | PyTree],
     *,
     mesh: Mesh | None = None,
+    key: jax.Array | None = None,
 ) -> Evaluation:
     """Averages the loss and metrics over `batches`, counting each real example once.
 
     The layers of `loss_fn` must not be in training, and it need not return a state. It is
     compiled once for each shape of batch, so pass the same function each time, not a new lambda.
+    `key` gives it `batch.keys`.
 
     >>> batches = [jnp.array([1.0, 0.0]), jnp.array([0.5])]
     >>> float(evaluate(lambda params, state, batch: batch.data, None, None, batches).loss)
     0.5
     """
     total = error = None
-    for sums in _each_batch(_sums, loss_fn, params, state, None, batches, mesh):
+    for sums in _each_batch(_sums, loss_fn, params, state, key, batches, mesh):
         total, error = _add(total, error, sums)
     if total is None:
         return Evaluation(jnp.zeros(()), jnp.zeros(()), None)
@@ -72,7 +74,6 @@ def recalibrate(
     `batch.keys`. Frozen layers, layers that see no real element, and all other state stay. It is
     compiled as in `evaluate`.
     """
-    check_key(key)
     seen = None
     for reports in _each_batch(_reports, loss_fn, params, state, key, batches, mesh):
         seen = _merge(reports, seen)
@@ -95,6 +96,7 @@ def _each_batch(
     mesh: Mesh | None,
 ) -> Iterator[Any]:
     check_mesh(mesh)
+    check_key(key)
     if isinstance(batches, Batch | dict | jax.Array | np.ndarray):
         raise TypeError(
             f"batches must be an iterable of batches, got one {type(batches).__name__}. Pass "

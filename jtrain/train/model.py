@@ -11,17 +11,21 @@ import jax
 from jtrain._core.batch import Batch
 from jtrain._core.checks import check_alike
 from jtrain._core.collectives import axis_size, varying
-from jtrain._core.jaxprs import count_names
+from jtrain._core.jaxprs import count_names, names_apart
 from jtrain._core.moments import Moments, pool
 from jtrain._core.tree import PyTree, cast_like, find, replace, select
 from jtrain.nn.batchnorm import BatchNormState
-from jtrain.nn.stand_in import MARK, Report, Scope, StandIn
+from jtrain.nn.stand_in import MARK, MASK_MARK, Report, Scope, StandIn
 from jtrain.train.objective import Sums, add_up, as_loss
 from jtrain.train.pieces import Pieces
 
 LossFn: TypeAlias = Callable[[Any, Any, Batch], Any]
 # One call of a layer in a loss: the name of its state, and how many calls of it came before.
 Site: TypeAlias = tuple[str, int]
+
+
+class MaskNotPassedError(ValueError):
+    """`check_split` reports this, where it lets other errors on the whole batch through."""
 
 
 class Outcome(NamedTuple):
@@ -69,7 +73,18 @@ class Model:
 
     def _probe(self, run: Callable[..., Outcome]) -> tuple[dict[str, float], Outcome]:
         trace = jax.make_jaxpr(run, return_shape=True)
-        program, shapes = trace(self.params, self.state, {}, self.pieces.first())
+        piece = self.pieces.first()
+        arguments: Any = self.params, self.state, {}, piece
+        program, shapes = trace(*arguments)
+        is_mask = [leaf is piece.mask for leaf in jax.tree.leaves(arguments)]
+        for name in sorted(names_apart(program.jaxpr, is_mask)):
+            if name.startswith(MASK_MARK):
+                raise MaskNotPassedError(
+                    f"{name.removeprefix(MASK_MARK)} got no mask that is made from batch.mask, but "
+                    "the batch has one or was padded to divide evenly, and the padding would count "
+                    "in its statistics. Pass mask=batch.mask, or join the two, as in "
+                    "mask=batch.mask[:, None] & real_tokens."
+                )
         return layer_calls(program.jaxpr), shapes
 
     def _blame_control_flow(self, run: Callable[..., Outcome], error: TypeError) -> None:

@@ -155,7 +155,50 @@ def test_dropout_differs_by_step_example_and_call_and_outside_a_scan_not_by_spli
 
 def nnx_norm(call, **options):
     layer = jt_nnx.BatchNorm(4, **options, rngs=nnx.Rngs(0))
-    return jt.accumulate_grads(*jt_nnx.split(layer, lambda m, batch: call(m, batch.data)), X)
+    parts = jt_nnx.split(layer, lambda m, batch: call(m, batch.data))
+    return jt.accumulate_grads(*parts, jt.Batch(X, np.arange(6) < 5))
+
+
+@pytest.mark.parametrize("size", [6, 5])
+def test_flattened_tokens_need_a_mask_only_if_there_is_padding(size):
+    def loss(layer, batch):
+        mask = None if size == 6 else jnp.repeat(batch.mask, 4)[:, None]
+        return layer(batch.data.reshape(-1, 4), mask=mask).reshape(batch.data.shape)
+
+    parts = jt_nnx.split(jt_nnx.BatchNorm(4, momentum=0, rngs=nnx.Rngs(0)), loss)
+    got = jt.accumulate_grads(*parts, X[:size], micro_batches=2, norm_over="micro_batch")
+    assert_close(got.state["running"].var, X[:size].var((0, 1)), 1e-5)
+
+
+class LinenSower(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        self.sow("losses", "aux", self.param("w", linen.initializers.ones, ()) * x)
+
+
+def sown_in_linen(*collections):
+    def loss(model, batch):
+        model(batch.data)
+        return sum(model.variables["losses"]["aux"])
+
+    variables = LinenSower().init(KEY, X)
+    return jt_linen.split(LinenSower(), {name: variables[name] for name in collections}, loss)
+
+
+def sown_in_nnx():
+    def loss(model, batch):
+        model.aux = nnx.Intermediate(model.w[...] * batch.data)
+        return model.aux[...]
+
+    model = nnx.Dict(w=nnx.Param(jnp.ones(())))
+    loss(model, jt.Batch(X))
+    return jt_nnx.split(model, loss)
+
+
+@pytest.mark.parametrize("parts", [sown_in_nnx, lambda: sown_in_linen("params")])
+def test_a_sown_loss_counts_once(parts):
+    got = jt.accumulate_grads(*parts(), X, micro_batches=2)
+    assert_close((got.loss, got.grads["w"]), (X.mean(), X.mean()), 1e-6)
 
 
 def under_vmap(axis_name):
@@ -183,6 +226,11 @@ def on_mesh(loss_fn, params, state):
         (lambda: jt.accumulate_grads(*dropouts("nnx"), np.arange(8)), "key="),
         (lambda: jt.accumulate_grads(*dropouts("linen"), np.arange(8)), "key="),
         (lambda: nnx_norm(lambda m, x: m(x.reshape(-1, 4))), "which rows are padding"),
+        (
+            lambda: nnx_norm(lambda m, x: m(x[0], mask=x[0, :, :1] > 0).T[:1].repeat(6, 0)),
+            "made from",
+        ),
+        (lambda: jt.accumulate_grads(*sown_in_linen("params", "losses"), X), "'losses' grows"),
         (lambda: nnx_norm(lambda m, x: m(x, mask=x > 0)), "length 1 on the channel axis"),
         (lambda: nnx_norm(lambda m, x: m(x), axis=(1, 2)), "one channel axis"),
         (lambda: nnx_norm(lambda m, x: m(x), axis_index_groups=[[0]]), "norm_over=n"),

@@ -80,3 +80,11 @@ def test_recalibrate_gives_keys_to_dropout():
         loss_fn, *jt.batchnorm_init(1), [np.zeros(2000)] * 2, key=jax.random.key(0)
     )
     assert float(new.var[0]) == pytest.approx(9, rel=0.1)
+
+
+def test_evaluate_gives_each_example_a_key_of_its_own():
+    def loss_fn(params, state, batch):
+        return jax.vmap(jax.random.normal)(batch.keys) ** 2
+
+    result = jt.evaluate(loss_fn, None, None, [np.zeros(100)] * 100, key=jax.random.key(0))
+    assert abs(result.loss - 1) < 0.05

@@ -44,6 +44,20 @@ def test_a_layer_without_a_mask_on_the_padding_of_a_dataset():
     assert not report.ok and "mask=batch.mask" in str(report)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
+def test_a_mask_that_is_made_from_the_data_alone(wrap):
+    def loss_fn(params, state, batch):
+        return model(mask=batch.data[:, 0] > 0)(params, state, batch)
+
+    def run(x):
+        options = {"micro_batches": 2, "norm_over": "micro_batch"}
+        return jt.accumulate_grads(wrap(loss_fn), PARAMS, STATE, x, **options)
+
+    assert_close(run(X).state.mean, 0.1 * X[X[:, 0] > 0].mean(0), 1e-6)
+    with pytest.raises(ValueError, match="state got no mask that is made from batch"):
+        run(X[:13])
+
+
 def test_a_layers_own_groups_that_would_lie_across_devices():
     sgd = optax.sgd(1)
     step = jt.make_train_step(
