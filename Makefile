@@ -7,7 +7,7 @@ DEV := .venv/dev-$(TAG)
 BENCH := .venv/bench-$(TAG)
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint bench dev peers
+.PHONY: demo test lint bench notebooks dev peers
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/python -m jtrain $(ARGS)
@@ -22,6 +22,10 @@ lint: dev
 
 bench: $(BENCH)/ready
 	$(BENCH)/bin/python -m benchmarks $(ARGS)
+
+# Runs the notebooks, and stores their outputs in them.
+notebooks: dev
+	PATH="$(abspath $(DEV))/bin:$$PATH" jupyter execute --inplace --NotebookClient.record_timing=False notebooks/*.ipynb
 
 dev: $(DEV)/ready
 
