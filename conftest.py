@@ -26,6 +26,19 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--half", type=int, choices=[0, 1], help="run every second test, from this one"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """Deals the tests out in turn, so that each half has some of every parametrised one."""
+    if (half := config.getoption("--half")) is not None:
+        dealt = [0 if "pytorch" in item.name else index % 2 for index, item in enumerate(items)]
+        items[:] = [item for item, own in zip(items, dealt, strict=True) if own == half]
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64():
