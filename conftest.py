@@ -32,6 +32,7 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     """Deals the tests out in turn, so that each half has some of every parametrised one."""
     if (half := config.getoption("--half")) is not None:

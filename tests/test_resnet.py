@@ -55,6 +55,7 @@ def test_the_logits_are_those_of_pytorch_also_when_folded():
     assert np.abs(jax.jit(resnet18.apply_folded)(folded, images) - want).max() < 1e-4
 
 
+@pytest.mark.slow
 def test_a_few_steps_learn_and_recalibration_catches_up_with_them(monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")  # Those of the tests make a large model crawl.
     with running(["-c", "from examples.resnet18 import main; main(steps=8)"]) as (process,):

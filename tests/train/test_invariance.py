@@ -125,7 +125,8 @@ def grid():
         enumerate(runners), enumerate(modes)
     ):
         devices = 1 if runner == "jit" else [4, 2, 4, 3][(i + j) % 4]
-        yield runner, devices, counts[i % len(counts)], norm_over, next(masks)
+        case = runner, devices, counts[i % len(counts)], norm_over, next(masks)
+        yield pytest.param(*case, marks=[pytest.mark.slow] if (i + j) % 2 else [])
 
 
 @pytest.mark.parametrize(("runner", "devices", "micro_batches", "norm_over", "mask"), list(grid()))
