@@ -19,8 +19,8 @@ def draw(rows: list[list[str]], path: Path, title: str) -> None:
     colours = ["#2a7ab0" if ratio >= 1 else "#c8553d" for ratio in ratios]
     drawn = axes.barh(list(bars), [ratio - 1 for ratio in ratios], left=1, color=colours)
     axes.bar_label(drawn, [f"{ratio:.1f}x" for ratio in ratios], padding=3)
-    axes.set(xscale="log", xlim=(0.4, 100), xlabel=f"peer's time / jtrain's time ({title})")
-    axes.set_xticks([0.5, 1, 2, 5, 10, 20, 50], ["0.5", "1", "2", "5", "10", "20", "50"])
+    axes.set(xscale="log", xlim=(0.4, 200), xlabel=f"peer's time / jtrain's time ({title})")
+    axes.set_xticks(ticks := [0.5, 1, 2, 5, 10, 20, 50, 100], map(str, ticks))
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
