@@ -78,7 +78,8 @@ def recalibrate(
     for reports in _each_batch(_reports, loss_fn, params, state, key, batches, mesh):
         seen = _merge(reports, seen)
     for name, report in (seen or {}).items():
-        if not np.isfinite(report.moments.var).all():
+        var = report.moments.var  # Traced code cannot raise; such a channel then stays as it was.
+        if not isinstance(var, jax.core.Tracer) and not np.isfinite(var).all():
             raise ValueError(
                 f"{name} saw NaN or inf in a real example, so it has no statistics. Mask such "
                 "examples, or leave them out."

@@ -88,6 +88,11 @@ def test_recalibrating_on_nan():
         jt.recalibrate(model(), PARAMS, STATE, [X, X * np.nan, X])
 
 
+def test_the_check_for_nan_lets_recalibrate_be_traced():
+    state = jax.jit(lambda x: jt.recalibrate(model(), PARAMS, STATE, [x[:7], x[7:]]))(X)
+    assert_close(state, jt.BatchNormState(X.mean(0), X.var(0)), 1e-6)
+
+
 def test_evaluating_a_layer_in_training_whose_state_is_closed_over():
     with pytest.raises(ValueError, match="A batch norm is in training"):
         jt.evaluate(model(before=lambda _: STATE), PARAMS, None, [X])
