@@ -41,9 +41,11 @@ class BatchNorm(nnx.BatchNorm):
         handed = getattr(self, "running", None)
         running = Running(_statistics(self)) if handed is None else handed.get_value()
         y, running = apply_norm(self, x, (scale, bias), running, frozen, mask, self.axis_name)
-        if not frozen and handed is None:
+        if frozen:
+            return y
+        if handed is None:
             self.mean[...], self.var[...] = running.state
-        elif not frozen and handed is not None:
+        else:
             handed.set_value(running)
         return y
 

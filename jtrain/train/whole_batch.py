@@ -70,8 +70,9 @@ def solve(model: Model) -> Solution:
     solution = Solution(moments, {})
     if not moments:
         return solution
-    _check_derivatives(model, varying(moments, model.scope.axis))
-    stages = _stages(_levels(model, varying(moments, model.scope.axis)))
+    unknowns = varying(moments, model.scope.axis)
+    _check_derivatives(model, unknowns)
+    stages = _stages(_levels(model, unknowns))
     for sites, turns in stages:
         start = {site: solution.moments[site] for site in sites}
         found = _iterate(model, _forward, solution, start, turns)
