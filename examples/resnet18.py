@@ -113,7 +113,7 @@ def main(path: str | None = None, steps: int = 40) -> None:
         optimizer = optax.adam(optax.warmup_cosine_decay_schedule(0, rate, steps // 8, steps))
         step = jt.make_train_step(loss_fn, optimizer, micro_batches=2, **split)
         run = jt.train_init(params, state, optimizer)
-        for batch in itertools.islice(train.batches(64, seed=0, epochs=None), steps):
+        for batch in itertools.islice(train.batches(64, seed=0, epochs=None, last="pad"), steps):
             run, _ = step(run, batch)
         return run.params, run.model_state
 
@@ -125,7 +125,7 @@ def main(path: str | None = None, steps: int = 40) -> None:
     # adapt to the digits' own, which the running statistics lag behind in a short run.
     params, state = fine_tune(live_loss, params, state, 4e-3, norm_over=32)
     report("thawed", params, state)
-    state = jt.recalibrate(live_loss, params, state, train.batches(256, seed=0))
+    state = jt.recalibrate(live_loss, params, state, train.batches(256, seed=0, last="pad"))
     report("recalibrated", params, state)
 
 

@@ -48,7 +48,7 @@ def _run(options: argparse.Namespace) -> int:
             say(f"Stopped at step {int(state.step)}{saved}.")
             return 128 + interrupts.signal
 
-    batches = jt.DistributedDataset(data.test).batches(256, mesh=mesh)
+    batches = jt.DistributedDataset(data.test).batches(256, mesh=mesh, last="pad")
     test = jt.evaluate(model.test_loss, state.params, state.model_state, batches, mesh=mesh)
     results = {
         "test_accuracy": float(test.metrics["accuracy"]),

@@ -16,7 +16,7 @@ _EXAMPLES, _MICRO_BATCHES = 256, 8
 def split_table(params: Any, state: Any, examples: tuple[np.ndarray, np.ndarray]) -> str:
     """Compares one batch's gradient and memory: whole, in jtrain's pieces, and in plain ones."""
     mesh, size = Mesh(np.array(jax.local_devices()), ("data",)), min(len(examples[1]), _EXAMPLES)
-    batch = next(iter(jt.DistributedDataset(examples, 1).batches(size, mesh=mesh)))
+    batch = next(iter(jt.DistributedDataset(examples, 1).batches(size, mesh=mesh, last="pad")))
     whole = jax.device_get((params, state, batch))
     spread = *jax.device_put(whole[:2], NamedSharding(mesh, PartitionSpec())), batch
 

@@ -51,7 +51,12 @@ def train(
     start, info = int(state.step), None
     infos: list[jt.StepInfo] = []
     batches = jt.DistributedDataset(data.train).batches(
-        options.batch_size, seed=options.seed, epochs=options.epochs, start=start, mesh=mesh
+        options.batch_size,
+        seed=options.seed,
+        epochs=options.epochs,
+        start=start,
+        mesh=mesh,
+        last="pad",  # One shape, so the step compiles once.
     )
     quiet = jax.process_index() > 0
     with tqdm(batches, total=steps, initial=start, unit="step", disable=quiet) as progress:

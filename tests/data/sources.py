@@ -17,4 +17,9 @@ def table(size, read):
 
 
 def real(batches):
-    return [x for batch in batches for x in np.asarray(batch.data)[np.asarray(batch.mask)].tolist()]
+    return [x for batch in batches for x in rows(batch)]
+
+
+def rows(batch):
+    data = np.asarray(batch.data)
+    return (data if batch.mask is None else data[np.asarray(batch.mask)]).tolist()

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jtrain as jt
+from tests.data.sources import rows
 from tests.support import mesh_of
 
 
@@ -29,7 +30,7 @@ class Source:
 
 
 def real(batches):
-    return [np.asarray(b.data)[np.asarray(b.mask)].tolist() for b in batches]
+    return [rows(batch) for batch in batches]
 
 
 def order(size, seed, **options):
@@ -73,7 +74,7 @@ def test_workers_share_one_order_in_steps_of_one_shape(size, batch_size, workers
         for epoch in (both[:size], both[size:])
         for i in range(0, size, batch_size)
     ][start:]
-    options = {"seed": 3, "epochs": 2, "start": start, "devices": devices}
+    options = {"seed": 3, "epochs": 2, "start": start, "devices": devices, "last": "pad"}
     streams = [
         jt.DistributedDataset(np.arange(size), workers, r).batches(batch_size, **options)
         for r in range(workers)
@@ -88,8 +89,33 @@ def test_workers_share_one_order_in_steps_of_one_shape(size, batch_size, workers
         assert devices is None or len(step[0].mask) == devices
 
 
+@settings(max_examples=60)
+@given(
+    st.integers(0, 12),
+    st.integers(1, 9),
+    st.integers(1, 5),
+    st.sampled_from([None, 1, 4]),
+    st.sampled_from([np.arange, range]),
+)
+def test_default_batches_hold_the_examples_alone(size, batch_size, workers, devices, source):
+    mesh = devices and mesh_of(devices)
+    ranks = [
+        jt.DistributedDataset(source(size), workers, rank).batches(batch_size, epochs=2, mesh=mesh)
+        for rank in range(workers)
+    ]
+    epoch = [np.arange(size)[i : i + batch_size] for i in range(0, size, batch_size)]
+    for step, want in zip(zip(*ranks, strict=True), epoch * 2, strict=True):
+        assert real(step) == [part.tolist() for part in np.array_split(want, workers)]
+        assert all(batch.mask is None for batch in step)
+
+
+def test_batches_for_pmap_are_padded_by_default():
+    (batch,) = jt.DistributedDataset(np.arange(3)).batches(4, devices=2)
+    assert batch.mask.tolist() == [[True, True], [True, False]]
+
+
 def test_a_mesh_gets_sharded_arrays_and_no_seed_keeps_the_order():
-    first, last = jt.DistributedDataset(np.arange(9)).batches(6, mesh=mesh_of(4))
+    first, last = jt.DistributedDataset(np.arange(9)).batches(6, mesh=mesh_of(4), last="pad")
     assert real([first, last]) == [[0, 1, 2, 3, 4, 5], [6, 7, 8]]
     assert [shard.data.tolist() for shard in last.data.addressable_shards] == [
         [6, 7],
@@ -152,7 +178,7 @@ def test_memory_maps_are_not_copied(tmp_path):
 
 
 def test_a_worker_without_real_rows_still_yields_the_shape():
-    (batch,) = jt.DistributedDataset([({"a": np.ones(3)}, 1)], 2, 1).batches(2)
+    (batch,) = jt.DistributedDataset([({"a": np.ones(3)}, 1)], 2, 1).batches(2, last="pad")
     assert (batch.data[0]["a"].shape, batch.mask.tolist()) == ((1, 3), [False])
 
 
@@ -169,7 +195,7 @@ def test_a_grain_source_and_dataset():
     assert [b.data.tolist() for b in jt.DistributedDataset(source).batches(5)] == [
         [10, 12, 14, 16, 18]
     ]
-    _, last = jt.DistributedDataset(dataset).batches(4, mesh=mesh_of(2))
+    _, last = jt.DistributedDataset(dataset).batches(4, mesh=mesh_of(2), last="pad")
     assert jax.tree.map(lambda x: x[:1].tolist(), last.data) == {"x": [[18, 18]], "y": [19]}
     assert last.mask.tolist() == [True, False, False, False]
 
@@ -178,7 +204,7 @@ def test_a_grain_source_and_dataset():
 def test_a_pytorch_dataset(torch):
     source = torch.utils.data.TensorDataset(torch.arange(6.0).reshape(3, 2), torch.arange(3))
     _, last = jt.DistributedDataset(source).batches(2)
-    assert jax.tree.map(lambda x: x.tolist(), last.data) == ([[4, 5], [0, 0]], [2, 0])
+    assert jax.tree.map(lambda x: x.tolist(), last.data) == ([[4, 5]], [2])
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
@@ -235,8 +261,8 @@ def test_mistakes_are_named(call, error, message):
 @pytest.mark.parametrize(("last", "sizes"), [("short", [4, 4, 3]), ("drop", [4, 4])])
 def test_a_last_batch_without_padding_keeps_the_order(last, sizes, devices):
     dataset, mesh = jt.DistributedDataset(np.arange(11)), devices and mesh_of(devices)
-    padded = [b.data[b.mask].tolist() for b in dataset.batches(4, seed=1, epochs=2)]
-    want = [rows for rows in padded if len(rows) in sizes]
+    padded = real(dataset.batches(4, seed=1, epochs=2, last="pad"))
+    want = [batch for batch in padded if len(batch) in sizes]
     for start in (0, 2, 3):
         batches = dataset.batches(4, seed=1, epochs=2, start=start, mesh=mesh, last=last)
         assert len(batches) == 2 * len(sizes) - start

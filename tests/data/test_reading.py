@@ -126,7 +126,7 @@ def test_strings_stay_on_the_host(devices):  # Lightning-AI/pytorch-lightning#10
     sgd = jt.momentum(1.0)
     step = jt.make_train_step(lambda w, _, batch: w * batch.data["x"], sgd, mesh=mesh)
     for data in (examples, {"x": np.full(3, 3.0), "name": names}):
-        (batch,) = jt.DistributedDataset(data).batches(4, mesh=mesh)
+        (batch,) = jt.DistributedDataset(data).batches(4, mesh=mesh, last="pad")
         assert list(batch.data["name"]) == [*names, ""]
         assert mean_of_x([batch], mesh=mesh).loss == 3
         assert step(jt.train_init(0.0, None, sgd, mesh=mesh), batch)[0].params == -3

@@ -35,10 +35,17 @@ def test_a_loader_may_use_its_buffer_again():
     assert real(jt.stream(loader(np.zeros(1)), batch_size=1)) == [0, 1, 2, 3, 4]
 
 
+def test_nothing_is_taken_that_is_not_yielded():  # huggingface/accelerate#3938
+    loader = (np.full(1, i) for i in range(13))
+    batches = jt.stream(loader)
+    assert [x for _ in range(4) for x in real(itertools.islice(batches, 3))] == list(range(12))
+    assert next(loader) == 12
+
+
 def test_leaving_the_loop_leaves_no_thread():
     gc.collect()
     before = set(threading.enumerate())
-    for _ in jt.stream(itertools.repeat(np.ones(2))):
+    for _ in jt.stream(itertools.repeat(np.ones(2)), prefetch=2):
         assert set(threading.enumerate()) > before
         break
     assert set(threading.enumerate()) == before

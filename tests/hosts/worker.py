@@ -72,7 +72,9 @@ def run(micro_batches=2, checkpoint=None, stop=None, kill_at=None, devices=None)
         train_loss, trainer, mesh=mesh, micro_batches=micro_batches, norm_over="batch"
     )
     dataset, start, seen = jt.DistributedDataset(source), int(state.step), []
-    for batch in dataset.batches(BATCH, seed=1, epochs=EPOCHS, start=start, mesh=mesh, prefetch=0):
+    for batch in dataset.batches(
+        BATCH, seed=1, epochs=EPOCHS, start=start, mesh=mesh, prefetch=0, last="pad"
+    ):
         state, info = step(state, batch)
         seen += np.flatnonzero(info.metrics).tolist()
         if int(state.step) == kill_at:
@@ -81,7 +83,7 @@ def run(micro_batches=2, checkpoint=None, stop=None, kill_at=None, devices=None)
             jt.checkpoint.save(checkpoint, state)
         if int(state.step) == stop:
             return {"seen": seen}
-    reads, batches = list(source.reads), dataset.batches(BATCH, mesh=mesh)
+    reads, batches = list(source.reads), dataset.batches(BATCH, mesh=mesh, last="pad")
     precise = jt.recalibrate(train_loss, state.params, state.model_state, batches, mesh=mesh)
     score = jt.evaluate(test_loss, state.params, precise, batches, mesh=mesh)
     numbers = jax.tree.leaves((state.params, state.model_state, precise, score))
@@ -126,9 +128,9 @@ def stock_run():
 
     run = jt.train_init(params, state, sgd, mesh=mesh)
     step = jt.make_train_step(loss_fn, sgd, mesh=mesh, micro_batches=2)
-    for batch in jt.DistributedDataset(x).batches(8, mesh=mesh, last="short"):
+    for batch in jt.DistributedDataset(x).batches(8, mesh=mesh):
         run, _ = step(run, batch)
-    padded = jt.DistributedDataset(x).batches(8, mesh=mesh)
+    padded = jt.DistributedDataset(x).batches(8, mesh=mesh, last="pad")
     rows = jt.predict(lambda *args: -args[2].data, None, None, padded, mesh=mesh)
     return [leaf.tolist() for leaf in jax.tree.leaves((run.params, run.model_state, rows))]
 

@@ -100,5 +100,5 @@ class Batches:
 
     def _positions(self, placement: Placement, first: int) -> np.ndarray:
         """Returns this process's places in the order, with a row for each of some steps."""
-        steps = first + np.arange(max(_ORDER_CHUNK // len(placement.rows), 1))
+        steps = first + np.arange(max(_ORDER_CHUNK // max(len(placement.rows), 1), 1))
         return steps[:, None] * self._batch_size + placement.rows[placement.rows < self._batch_size]

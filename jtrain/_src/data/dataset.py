@@ -49,7 +49,7 @@ class Batchable:
         mesh: Mesh | None = None,
         devices: int | None = None,
         prefetch: int = 2,
-        last: str = "pad",
+        last: str | None = None,
         data_axes: Hashable | Sequence[Hashable] | None = None,
         transform: Transform | None = None,
         workers: int = 0,
@@ -70,9 +70,10 @@ class Batchable:
             it spans processes, all must make this call, with the same arguments.
           devices: yields leaves of shape `(devices, rows, ...)`, for `pmap`.
           prefetch: how many batches are read ahead, by each worker if there are any.
-          last: what becomes of an epoch's last few examples. "pad" fills their batch with masked
-            zeros, so all batches have one shape and a mask. "short" gives a smaller batch, which
+          last: what becomes of an epoch's last few examples. "short" gives a smaller batch, which
             compiles once more, and "drop" leaves them out. With those two, no batch has a mask.
+            "pad" fills their batch with masked zeros, so all batches have one shape and a mask.
+            The default is "short", or "pad" with `devices`, whose arrays must divide.
           data_axes: the mesh's axis or axes that shard the examples. The default is the first.
           transform: `(example, rng) -> example`, to decode, pad or augment. `rng` is a NumPy
             `Generator` that depends on the seed, the epoch and the example alone.
@@ -83,17 +84,17 @@ class Batchable:
           An iterable of `Batch`, with a `len` unless it never ends. Strings stay on the host.
 
         Raises:
-          ValueError: if the processes disagree on an argument, if a batch without padding cannot be
-            shared out, or, while iterating, if two examples differ in shape.
+          ValueError: if the processes disagree on an argument, if `devices` do not divide a batch
+            without padding, or, while iterating, if two examples differ in shape.
           RuntimeError: while iterating, if a worker dies. This and any error of the source or the
             transform names the example's index.
 
         Examples:
           >>> dataset = jt.DistributedDataset(np.arange(3))
           >>> for batch in dataset.batches(2, transform=lambda x, rng: 10 * x + 1):
-          ...     print(batch.data, batch.mask)
-          [ 1 11] [ True  True]
-          [21  0] [ True False]
+          ...     print(batch.data)
+          [ 1 11]
+          [21]
         """
         batch_size, start = check_int("batch_size", batch_size), check_int("start", start, 0)
         seed = None if seed is None else check_int("seed", seed, 0)
@@ -110,6 +111,8 @@ class Batchable:
             raise ValueError(f"seed must fit in 64 bits, got {seed}.")
         if epochs is None and not size:
             raise ValueError("The dataset is empty, so epochs=None would never yield a batch.")
+        if last is None:
+            last = "short" if devices is None else "pad"
         if last not in _LAST:
             raise ValueError(f"last must be 'pad', 'short' or 'drop', got {last!r}.")
         rest = 0 if self._weights else size % batch_size

@@ -33,32 +33,34 @@ def plan_placement(
     """Unless it `may_pad`, a batch that the mesh does not divide goes whole to all of it."""
     if sharding is not None and devices is not None:
         raise ValueError("Give mesh (for jit) or devices (for pmap), not both.")
+    if sharding is not None and not sharding.is_fully_addressable:
+        if not may_pad and batch_size % shards_of(sharding):
+            return Placement(np.arange(batch_size), _onto(_replicated(sharding)))
+        return _across_hosts(round_up(batch_size, shards_of(sharding)), num_workers, sharding)
     local = 1 if devices is None else check_int("devices", devices)
     if sharding is not None:
         local = shards_of(sharding)
-        spans = not sharding.is_fully_addressable
-        if not may_pad and batch_size % local and (spans or num_workers == 1):
-            return Placement(np.arange(batch_size), _onto(sharding.update(spec=PartitionSpec())))
-        if spans:
-            return _across_hosts(round_up(batch_size, local), num_workers, sharding)
-    if not may_pad and batch_size % (num_workers * local):
+    size = round_up(batch_size, num_workers * local) if may_pad else batch_size
+    if devices is not None and size % (num_workers * local):
         raise ValueError(
             f"A batch of {batch_size} examples cannot be shared out over {num_workers * local} "
-            "devices without padding. Choose sizes that divide, a mesh over all workers, or "
-            'last="pad".'
+            'devices without padding. Choose sizes that divide, mesh=, or last="pad".'
         )
-    size = round_up(batch_size, num_workers * local) // num_workers
-    rows = np.arange(rank * size, (rank + 1) * size)
+    rows = np.array_split(np.arange(size), num_workers)[rank]
     if sharding is not None:
-        return Placement(rows, _onto(sharding))
+        return Placement(rows, _onto(_replicated(sharding) if len(rows) % local else sharding))
     if devices is None:
         # `jit` moves NumPy arguments itself, in a fraction of the time of `jax.device_put`.
         return Placement(rows, lambda batch: batch)
 
     def by_device(leaf: np.ndarray) -> np.ndarray:
-        return leaf.reshape(local, size // local, *leaf.shape[1:])
+        return leaf.reshape(local, len(rows) // local, *leaf.shape[1:])
 
     return Placement(rows, lambda batch: jax.tree.map(by_device, batch))
+
+
+def _replicated(sharding: NamedSharding) -> NamedSharding:
+    return sharding.update(spec=PartitionSpec())
 
 
 def by_rows(mesh: Mesh | None, data_axes: Any) -> NamedSharding | None:
@@ -89,7 +91,7 @@ def _onto(sharding: NamedSharding, size: int | None = None) -> Callable[[Batch],
         if stays_on_host(leaf):
             return leaf
         if not np.ndim(leaf):
-            return jax.device_put(leaf, sharding.update(spec=PartitionSpec()))
+            return jax.device_put(leaf, _replicated(sharding))
         if size is None:
             return jax.device_put(leaf, sharding)
         return jax.make_array_from_process_local_data(sharding, leaf, (size, *leaf.shape[1:]))

@@ -30,7 +30,7 @@ def stream(
     mesh: Mesh | None = None,
     data_axes: Hashable | Sequence[Hashable] | None = None,
     batch_size: int | None = None,
-    prefetch: int = 2,
+    prefetch: int = 0,
 ) -> Iterable[Batch]:
     """Takes batches from any loader, such as PyTorch's, grain's or a generator, and places them.
 
@@ -45,7 +45,8 @@ def stream(
       data_axes: the mesh's axis or axes that shard the examples. The default is the first.
       batch_size: the number of examples in this process's full batches. Shorter ones are padded
         to it, so that the step compiles once.
-      prefetch: how many batches a thread reads ahead.
+      prefetch: how many batches a thread reads ahead. With 0, nothing is taken from `iterable` that
+        has not been yielded.
 
     Returns:
       An iterable of `Batch`, which iterates over `iterable` anew each time. The batches have a mask
