@@ -16,6 +16,7 @@ LAYERS = [
     "core",
     "cpu",
     "microbatch",
+    "trails",
     "sparse",
     "stats",
     "nn",

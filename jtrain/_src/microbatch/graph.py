@@ -111,13 +111,16 @@ def effect_kinds(traced: Any) -> set[str]:
     return {type(effect).__name__ for effect in traced.effects}
 
 
-def flatten(program: Any, inputs: Sequence[Value] | None = None, origin: Any = None) -> Graph:
+def flatten(
+    program: Any, inputs: Sequence[Value] | None = None, origin: Any = None, *, merge: bool = True
+) -> Graph:
     """Returns the graph of a jaxpr, without calls, repeated operations or dead ones.
 
     Args:
         program: An open or a closed jaxpr.
         inputs: The values to apply it to. By default they are new.
         origin: The traceback for all of its operations. By default each keeps its own.
+        merge: Whether equal numbers and repeated operations become one.
     """
     if inputs is None:
         inputs = [Value(var.aval) for var in getattr(program, "jaxpr", program).invars]
@@ -135,7 +138,8 @@ def flatten(program: Any, inputs: Sequence[Value] | None = None, origin: Any = N
                 return env[var]
             aval: Any = var.aval
             number = np.asarray(var.val, aval.dtype)  # Without the mesh in its type.
-            return literals.setdefault((aval, number.tobytes()), Value(aval, None, number))
+            value = Value(aval, None, number)
+            return literals.setdefault((aval, number.tobytes()), value) if merge else value
 
         for eqn in jaxpr.eqns:
             operands = [read(var) for var in eqn.invars]
@@ -143,7 +147,7 @@ def flatten(program: Any, inputs: Sequence[Value] | None = None, origin: Any = N
                 results = inline(*call, (eqn.source_info.traceback, *callers))
             else:
                 op = Op(*_untransposed(eqn, operands), origin or eqn.source_info.traceback, callers)
-                results = ops.setdefault(_identity(op), op).outputs
+                results = ops.setdefault(_identity(op) if merge else op, op).outputs
             env.update(zip(eqn.outvars, results, strict=True))
         return [read(var) for var in jaxpr.outvars]
 
