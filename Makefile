@@ -9,6 +9,8 @@ BENCH := .venv/bench-$(TAG)
 INSTALL := -m pip install -q --no-compile -c requirements.lock
 # Modules are compiled when they are first imported, and the result must be kept.
 unexport PYTHONDONTWRITEBYTECODE
+# These environments have XLA's GPU compiler but not CUDA's libraries, which JAX would look for.
+export JAX_PLATFORMS ?= cpu
 
 .PHONY: demo test lint docs bench notebooks dev peers lock
 

@@ -29,6 +29,7 @@ from jtrain._src.optim.updates import apply_updates, densify
 from jtrain._src.sparse.lookup import lookup
 from jtrain._src.sparse.rows import Rows
 from jtrain._src.stats import GradientStats, format_stats, grad_stats
+from jtrain._src.targets.gpu import compile_only_devices
 from jtrain._src.train.accumulate import Accumulated, accumulate_grads
 from jtrain._src.train.check import check_split
 from jtrain._src.train.evaluate import Evaluation, evaluate, predict, recalibrate
@@ -59,6 +60,7 @@ __all__ = [
     "check_split",
     "checkpoint",
     "clip_gradients",
+    "compile_only_devices",
     "conv2d",
     "densify",
     "dynamic_loss_scale",

@@ -15,6 +15,7 @@ from tests.support import ROOT
 LAYERS = [
     "core",
     "cpu",
+    "targets",
     "microbatch",
     "trails",
     "sparse",

@@ -1,5 +1,7 @@
 """A budget holds for the temporaries that XLA really takes, or is refused with one that does."""
 
+import cProfile
+import pstats
 import re
 
 import jax
@@ -220,3 +222,46 @@ def test_a_plan_is_drawn_among_its_alternatives():
     assert lines["chosen: 8 micro-batches"].tolist() == [[plan.memory / 2**20, plan.work]]
     with pytest.raises(TypeError, match="must be a Plan"):
         jt.plot.plan(normalised_chain)
+
+
+@pytest.mark.parametrize("rows", [10**8, 10**8 + 7])
+@pytest.mark.parametrize("options", [{"micro_batches": 1000}, {"memory": 2**26}], ids=str)
+def test_planning_does_not_grow_with_the_rows(rows, options):
+    def calls(rows):
+        cut, profile = jt.microbatch(jax.grad(normalised_chain), **options), cProfile.Profile()
+        plan = profile.runcall(cut.plan, *shapes(1, rows))
+        assert plan.memory < plan.whole_memory / 2
+        return pstats.Stats(profile).total_calls
+
+    assert calls(rows) < 3 * calls(10**6)
+
+
+def sorted_scores(w, x):
+    """Every piece of the scores is stacked for the sort, and the pieces come on top of that."""
+    return jnp.sort(jnp.tanh(x @ w), 0)[::64]
+
+
+def wide_layers(weights, x):
+    """Whole, each gradient is made where it is returned. A piece's must be added to it."""
+    return jax.grad(lambda ws: jnp.tanh(jnp.tanh(x @ ws[0]) @ ws[1]).sum())(weights)
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize(
+    ("fn", "args"),
+    [
+        (sorted_scores, (jnp.ones((8, 512)), jnp.ones((1024, 8)))),
+        (wide_layers, ([jnp.ones((512, 512))] * 2, jnp.ones((16, 512)))),
+    ],
+    ids=["a sort", "large weights"],
+)
+def test_pieces_never_take_more_memory_than_the_whole_function(fn, args):
+    cut, whole = jt.microbatch(fn, micro_batches=4), temporary_bytes(jax.jit(fn), *args)
+    with pytest.warns(UserWarning, match="runs all of it whole"):
+        plan = cut.plan(*args)
+    assert (plan.micro_batches, plan.work) == (1, 1)
+    assert "It all runs whole, since 4 pieces would take more memory" in str(plan)
+    with pytest.warns(UserWarning, match="runs all of it whole"):
+        assert temporary_bytes(jax.jit(cut), *args) <= whole
+    both = jt.microbatch(fn, micro_batches=4, memory=2**30)
+    assert temporary_bytes(jax.jit(both), *args) <= whole

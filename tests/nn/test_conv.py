@@ -11,7 +11,7 @@ from jax import lax
 from jax.test_util import check_grads
 
 import jtrain as jt
-from tests.support import assert_close, assert_same, spread
+from tests.support import assert_close, assert_same, collectives, mesh_of, spread, temporary_bytes
 
 NHWC = "NHWC", "HWIO", "NHWC"
 
@@ -190,6 +190,31 @@ def test_a_models_own_convolutions_are_rewritten_and_right(x64, spatial, options
     if "feature_group_count" not in options:
         axes = "012"[:spatial]
         assert convolution_layouts(ours, weight, x) == {f"b{axes}f_{axes}io->b{axes}f"}
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize("examples", [8, 11])
+def test_a_weights_gradient_is_a_product_with_a_slab_of_patches(examples, x64):
+    rng = np.random.default_rng(0)
+    x, weight = rng.normal(size=(examples, 16, 16, 8)), rng.normal(size=(3, 3, 8, 8))
+    stock = functools.partial(
+        lax.conv_general_dilated, window_strides=(1, 1), padding="SAME", dimension_numbers=NHWC
+    )
+    ours, stock = (
+        jax.jit(lambda w, x, f=f: jax.vjp(lambda w: f(x, w), w)[1](jnp.sin(x))[0])
+        for f in (functools.partial(jt.conv2d, padding="SAME"), stock)
+    )
+    assert_close(ours(weight, x), stock(weight, x))
+    assert not convolution_layouts(ours, weight, x)
+    assert temporary_bytes(ours, weight, x) < 7 * x.nbytes  # All patches alone would take 9.
+
+
+@pytest.mark.every_jax
+def test_sharded_images_are_not_gathered_for_their_slabs():
+    x = jax.device_put(jnp.ones((16, 16, 16, 8)), jax.NamedSharding(mesh_of(4), jax.P("data")))
+    gradient = jax.jit(jax.grad(lambda w, x: jnp.sin(jt.conv2d(x, w, padding="SAME")).sum()))
+    found = collectives(gradient.lower(jnp.ones((3, 3, 8, 8)), x).compile())
+    assert [kind for kind, _, _ in found] == ["all-reduce"]
 
 
 @pytest.mark.every_jax

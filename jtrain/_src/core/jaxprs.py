@@ -9,6 +9,9 @@ import jax
 from jtrain._src.core.extend import core, partial_eval
 from jtrain._src.core.tree import structure_of
 
+# No device has this platform. It names the branch of a `platform_dependent` that is to be cut.
+IN_PIECES = "jtrain_pieces"
+
 
 def _rewrite(node: Any, change: Callable[[core.JaxprEqn], core.JaxprEqn | None]) -> Any:
     """Changes the equations of a program, nested ones too, or drops them with their effects."""
@@ -66,6 +69,30 @@ def swapped(program: Any, old: core.Primitive, new: core.Primitive) -> Any:
     return _rewrite(
         program, lambda eqn: eqn.replace(primitive=new) if eqn.primitive is old else eqn
     )
+
+
+def with_params(program: Any, primitive: core.Primitive, **params: Any) -> Any:
+    """Returns a program with new parameters for every use of a primitive."""
+    return _rewrite(
+        program,
+        lambda eqn: eqn.replace(params=eqn.params | params) if eqn.primitive is primitive else eqn,
+    )
+
+
+def for_platform(program: Any, platform: str | None) -> Any:
+    """Leaves each `platform_dependent` the one branch that is to be cut, if that is known."""
+
+    def choose(eqn: core.JaxprEqn) -> core.JaxprEqn:
+        listed = eqn.params.get("branches_platforms") or ()
+        index = {name: i for i, names in enumerate(listed) for name in names or ["default"]}
+        wanted = [IN_PIECES, platform, "default"] if platform else [IN_PIECES]
+        if not (found := [index[name] for name in wanted if name in index]):
+            return eqn
+        branch = eqn.params["branches"][found[0]]
+        params = eqn.params | {"branches": (branch,), "branches_platforms": (None,)}
+        return eqn.replace(params=params, effects=_remaining(eqn.effects, [branch]))
+
+    return _rewrite(program, choose)
 
 
 def equations(jaxpr: core.Jaxpr) -> Iterator[tuple[str, list[Any], list[Any]]]:

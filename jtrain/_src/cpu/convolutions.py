@@ -18,13 +18,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jtrain._src.core.collectives import varying, varying_axes
 from jtrain._src.core.extend import Primitive, ad, batching, conv_general_dilated_p, core, mlir
-from jtrain._src.core.jaxprs import swapped
+from jtrain._src.core.jaxprs import swapped, with_params
+from jtrain._src.core.tree import wide_dtype
 
 _conv_p = Primitive("jtrain_conv")
-# A weight's gradient is one product with patches if there are so few, as for a 3x3 kernel, and if
-# they take at most so many times the images' memory. Beyond that, XLA's kernel is faster.
-_MAX_PATCHES, _MAX_COPIES = 9, 3
+# A weight's gradient is a product with patches if there are so few, as for a 3x3 kernel.
+_MAX_PATCHES = 9
+# The patches that exist at once take at most so many times the images' memory.
+_MAX_COPIES = 3
+# Larger patches are made for a slab of the images at a time. This many bytes stay in the cache.
+_SLAB_BYTES = 2**21
 
 
 def fast_convolutions(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,16 +43,25 @@ def fast_convolutions(fn: Callable[..., Any]) -> Callable[..., Any]:
     return fast
 
 
-def with_fast_convolutions(program: Any) -> Any:
-    """The same for a traced program."""
-    return swapped(program, conv_general_dilated_p, _conv_p)
+def with_fast_convolutions(program: Any, *, lean: bool = False) -> Any:
+    """The same for a traced program. A `lean` one spends no memory on slabs of patches."""
+    program = swapped(program, conv_general_dilated_p, _conv_p)
+    return with_params(program, _conv_p, lean=True) if lean else program
 
 
 def _stock(params: dict[str, Any]) -> Callable[..., jax.Array]:
-    return functools.partial(conv_general_dilated_p.bind, **params)
+    stock = {name: value for name, value in params.items() if name != "lean"}
+    return functools.partial(conv_general_dilated_p.bind, **stock)
 
 
-def _on_cpu(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
+def _lowering(ctx: Any, *args: Any, lean: bool = False, **params: Any) -> Any:
+    # Where the compiler shards the images, a slab of them would have to be gathered.
+    sharded = getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
+    lower = mlir.lower_fun(_on_cpu, multiple_results=False)
+    return lower(ctx, *args, lean=lean or sharded, **params)
+
+
+def _on_cpu(lhs: jax.Array, rhs: jax.Array, lean: bool, **params: Any) -> jax.Array:
     images, weights, result = params["dimension_numbers"]
     if not (lhs.size and rhs.size) or any(any(jax.typeof(x).sharding.spec) for x in (lhs, rhs)):
         return _stock(params)(lhs, rhs)  # Operands on an Explicit mesh are the compiler's to cut.
@@ -55,9 +69,14 @@ def _on_cpu(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
     size, window = [shape[a] for a in result[2:]], math.prod(rhs.shape[a] for a in weights[2:])
     grouped = params["feature_group_count"] * params["batch_group_count"] > 1
     patches = math.prod(size) * window * lhs.shape[images[0]] * lhs.shape[images[1]]
-    small = patches <= max(_MAX_COPIES * lhs.size, rhs.size)
-    if small and not grouped and 0 < math.prod(size) <= _MAX_PATCHES < window:
-        return _weight_gradient(*_padded(lhs, params), rhs, size)
+    if not grouped and 0 < math.prod(size) <= _MAX_PATCHES < window:
+        room, examples = max(_MAX_COPIES * lhs.size, rhs.size), lhs.shape[images[1]]
+        if patches <= room:
+            return _weight_gradient(*_padded(lhs, params), rhs, size)
+        if not lean and patches // examples <= room:
+            # Each slab reads and writes the total, and should outweigh that.
+            wanted = max(_SLAB_BYTES // lhs.dtype.itemsize, 4 * math.prod(shape))
+            return _in_slabs(lhs, rhs, params, max(min(room, wanted) * examples // patches, 1))
     if math.prod(lhs.shape[a] for a in images[2:]) < window:
         # XLA would swap the operands, and with them the layouts.
         lhs, params = _padded(lhs, params)
@@ -111,6 +130,27 @@ def _weight_gradient(lhs: jax.Array, params: Any, rhs: jax.Array, size: Sequence
     return jnp.moveaxis(out, range(out.ndim), (*result[2:], *result[:2]))
 
 
+def _in_slabs(lhs: jax.Array, rhs: jax.Array, params: Any, most: int) -> jax.Array:
+    """Sums a weight's gradient over slabs of at most so many images."""
+    images, weights, result = params["dimension_numbers"]
+    whole, examples = jax.eval_shape(_stock(params), lhs, rhs), lhs.shape[images[1]]
+    size = [whole.shape[axis] for axis in result[2:]]
+    wide = wide_dtype(whole.dtype) if jnp.issubdtype(whole.dtype, jnp.inexact) else whole.dtype
+    params = params | {"preferred_element_type": wide}
+
+    def slab(start: Any, count: int) -> jax.Array:
+        x = lax.dynamic_slice_in_dim(lhs, start, count, images[1], allow_negative_indices=False)
+        y = lax.dynamic_slice_in_dim(rhs, start, count, weights[1], allow_negative_indices=False)
+        return _weight_gradient(*_padded(x, params), y, size)
+
+    each = math.ceil(examples / math.ceil(examples / most))
+    turns, rest = divmod(examples, each)
+    zeros = varying(jnp.zeros(whole.shape, wide), varying_axes((lhs, rhs)))
+    start = slab(turns * each, rest) if rest else zeros
+    total = lax.fori_loop(0, turns, lambda i, total: total + slab(i * each, each), start)
+    return total.astype(whole.dtype)
+
+
 def _transpose(cotangent: Any, lhs: Any, rhs: Any, **params: Any) -> list[Any]:
     if isinstance(cotangent, ad.Zero):
         return [None, None]
@@ -141,4 +181,4 @@ ad.defjvp(
 ad.primitive_transposes[_conv_p] = _transpose
 batching.primitive_batchers[_conv_p] = _batch
 mlir.register_lowering(_conv_p, mlir.lower_fun(_conv_p.impl, multiple_results=False))
-mlir.register_lowering(_conv_p, mlir.lower_fun(_on_cpu, multiple_results=False), platform="cpu")
+mlir.register_lowering(_conv_p, _lowering, platform="cpu")

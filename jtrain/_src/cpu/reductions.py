@@ -15,6 +15,7 @@ from jax import lax
 
 from jtrain._src.core.collectives import varying, varying_axes
 from jtrain._src.core.extend import Primitive, ad, batching, mlir
+from jtrain._src.core.jaxprs import IN_PIECES
 
 _LARGE, _FOLDS = 2**16, 8
 _KINDS: dict[str, tuple[Callable[..., Any], float]] = {
@@ -50,7 +51,8 @@ def reduce_together(
 
     if not _foldable(arrays[0], axes):
         return plain(arrays)
-    return lax.platform_dependent(arrays, cpu=folded, default=plain)
+    # Folding mixes the rows, so `microbatch` could not cut it.
+    return lax.platform_dependent(arrays, cpu=folded, default=plain, **{IN_PIECES: plain})
 
 
 # The rest is for arrays of shape (groups, rows, run, channels).

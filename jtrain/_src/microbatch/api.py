@@ -4,21 +4,22 @@ import dataclasses
 import functools
 import numbers
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jtrain._src.core.checks import check_int
 from jtrain._src.core.collectives import axis_names
+from jtrain._src.core.extend import core
 from jtrain._src.core.jaxprs import hoisted
 from jtrain._src.core.sharding import data_axes_of
 from jtrain._src.core.tree import PyTree, named_leaves
-from jtrain._src.cpu.convolutions import with_fast_convolutions
-from jtrain._src.microbatch.plan import Plan, Request, decide
-from jtrain._src.microbatch.primitive import call
+from jtrain._src.microbatch.compiler import on_mesh, stands_alone
+from jtrain._src.microbatch.plan import Decision, Plan, Request, decide
+from jtrain._src.microbatch.primitive import call, waits_for_lowering
 from jtrain._src.microbatch.run import Devices
+from jtrain._src.targets import finding
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -44,8 +45,8 @@ def microbatch(
       fn: any function that `jax.jit` can trace. Arguments that are not arrays are static.
       micro_batches: the number of pieces, which need not divide the batch. Given alone, it asks for
         the least memory that at most 2.5 times the work can buy.
-      memory: a budget in bytes for each device's temporaries. It asks for the least work that fits,
-        and XLA is asked whether it does, which takes one more compilation. One of `micro_batches`
+      memory: a budget in bytes for each device's temporaries. It asks for the least time that fits,
+        by XLA's own count. Under `jit`, that takes one more compilation. One of `micro_batches`
         and `memory` must be given, and both may be.
       in_axes: the axis to cut in each positional argument, or None, as for `jax.vmap`. The default
         is axis 0 of every array in the last argument. The axes may differ in length.
@@ -61,7 +62,8 @@ def microbatch(
         the arguments, or if no plan fits the budget; the message then names the least that would.
 
     Warns:
-      UserWarning: at the call, if an operation that runs whole loses most of the saving.
+      UserWarning: at the call, if an operation that runs whole loses most of the saving, or if
+        the function runs whole because pieces would take more memory.
 
     Examples:
       >>> def loss(w, x):
@@ -115,6 +117,14 @@ def _split(tree: PyTree) -> tuple[_Frame, list[Any]]:
     return _Frame(structure, static), [x for x in leaves if isinstance(x, _ARRAYS)]
 
 
+class _Direct(NamedTuple):
+    """A decision for one signature, with the constants that it takes and the results' frame."""
+
+    decision: Decision
+    consts: list[Any]
+    results: _Frame
+
+
 class Microbatched(Generic[P, R]):
     """What `microbatch` returns. Like a jitted function, it is traced once for each signature."""
 
@@ -122,28 +132,57 @@ class Microbatched(Generic[P, R]):
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._in_axes, self._request = fn, in_axes, request
 
+        def flat(frame: _Frame, arrays: list[Any]) -> tuple[_Frame, list[Any]]:
+            args, kwargs = frame.fill(arrays)
+            return _split(fn(*args, **kwargs))
+
         def microbatched(placed: Request, frame: _Frame, arrays: list[Any]) -> tuple[_Frame, Any]:
-            arrays = _on_mesh(arrays, request.devices.mesh)
-            traced, results = self._trace(frame, arrays)
+            arrays = on_mesh(arrays, request.devices.mesh)
+            traced, (results, _) = self._trace(frame, arrays)
             return results, call(traced, arrays, self._axes(frame, arrays), placed)
 
-        self._jitted = jax.jit(microbatched, static_argnums=0)
+        self._trace = jax.make_jaxpr(flat, return_shape=True)
+        self._flat, self._jitted = jax.jit(flat), jax.jit(microbatched, static_argnums=0)
+        self._decided: dict[Any, _Direct | None] = {}
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         frame, arrays = _split((args, kwargs))
+        if direct := self._direct(frame, arrays):
+            return direct.results.fill(direct.decision.jitted(*direct.consts, *arrays))
         frame, arrays = self._jitted(self._placed(frame, arrays), frame, arrays)
         return frame.fill(arrays)
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
-        """Says how a call would run. Arrays may be given as `jax.ShapeDtypeStruct`s.
+        """Says how a call would run on the arguments' devices, and runs nothing.
 
-        It goes by the estimate. A call takes a leaner plan if XLA finds this one over its budget.
+        Arrays may be given as `jax.ShapeDtypeStruct`s. A budget is checked as it is for a call.
         """
         frame, arrays = _split((args, kwargs))
+        if direct := self._direct(frame, arrays):
+            return direct.decision.plan
+        return self._decide(*hoisted(self._trace(frame, arrays)[0]), frame, arrays).plan
+
+    def _direct(self, frame: _Frame, arrays: list[Any]) -> _Direct | None:
+        """Outside of all transformations, the program that a budget was checked with is run."""
+        if self._request.memory is None or not _is_eager() or not all(map(_is_array, arrays)):
+            return None
+        traced = self._flat.trace(frame, arrays)
+        if (key := (traced.jaxpr, *map(finding.placement, arrays))) not in self._decided:
+            jaxpr, consts = hoisted(traced.jaxpr)
+            direct = None
+            if waits_for_lowering(jaxpr) and stands_alone(jaxpr, self._request.devices):
+                decision = self._decide(jaxpr, consts, frame, arrays, [*consts, *arrays])
+                direct = _Direct(decision, consts, traced.out_info[0])
+            self._decided[key] = direct
+        return self._decided[key]
+
+    def _decide(
+        self, jaxpr: Any, consts: list[Any], frame: _Frame, arrays: list[Any], args: Any = None
+    ) -> Decision:
         axes, request = self._axes(frame, arrays), self._placed(frame, arrays)
-        jaxpr, consts = hoisted(self._trace(frame, arrays)[0])
-        axes = [*[None] * len(consts), *axes]
-        return decide(with_fast_convolutions(jaxpr), axes, request, check=False)[1]
+        target = request.target or finding.of_arrays([*arrays, *consts], request.devices.mesh)
+        target = target._replace(certain=waits_for_lowering(jaxpr))
+        return decide(jaxpr, [*[None] * len(consts), *axes], request, target, args)
 
     def _axes(self, frame: _Frame, arrays: list[Any]) -> list[int | None]:
         axes = _axes(self._in_axes, frame.fill(arrays)[0])
@@ -162,32 +201,16 @@ class Microbatched(Generic[P, R]):
         weights = [x for x, axis in axes if axis is None and _is_array(x)]
         return self._request._replace(devices=devices.holding(weights))
 
-    def _trace(self, frame: _Frame, arrays: list[Any]) -> tuple[Any, _Frame]:
-        def flat(*arrays: Any) -> tuple[_Frame, list[Any]]:
-            args, kwargs = frame.fill(arrays)
-            return _split(self._fn(*args, **kwargs))
-
-        traced, (results, _) = jax.make_jaxpr(flat, return_shape=True)(*arrays)
-        return traced, results
-
 
 def _is_array(x: Any) -> bool:
     return isinstance(jax.typeof(x), jax.core.ShapedArray)
 
 
-def _on_mesh(arrays: list[Any], mesh: Any) -> list[Any]:
-    """Tells `jit` of the mesh's devices, which it cannot see inside a primitive.
-
-    An Explicit mesh reaches it through `jax.set_mesh` or the arguments' types.
-    """
-
-    def place(x: Any) -> Any:
-        if not _is_array(x):
-            return x
-        free = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * x.ndim)
-        return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, free))
-
-    return arrays if mesh is None or mesh.explicit_axes else list(map(place, arrays))
+def _is_eager() -> bool:
+    """Says whether an operation would run now, and not be traced."""
+    state = core.get_opaque_trace_state()
+    with jax.core.eval_context():
+        return state == core.get_opaque_trace_state()
 
 
 def _explicit_mesh(arrays: Sequence[Any]) -> Any:

@@ -1,45 +1,48 @@
-"""Holds a choice to its budget, by asking XLA what the estimate cannot know.
+"""Holds a choice to its budget, and to the whole function's memory, by XLA's own count.
 
-XLA orders operations, fuses them and copies arrays as it sees fit. That can take over half as much
-again as the estimate, so a choice that is close to its budget is compiled on its own first.
+The estimate cannot know how XLA will order, fuse and copy. It proposes, and the compiler decides.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
-import jax
-import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
-
 from jtrain._src.core.text import format_bytes
-from jtrain._src.microbatch.graph import effect_kinds
-from jtrain._src.microbatch.run import Devices
-from jtrain._src.microbatch.search import Choice, Search
-from jtrain._src.microbatch.shards import as_spec
+from jtrain._src.microbatch.compiler import Compiler
+from jtrain._src.microbatch.search import FEW_BYTES, MARGIN, Choice, Search
 
-# A budget of so many times the estimate is not worth a compilation.
+# A budget of so many times the estimate and the largest value is not worth a compilation.
 _AMPLE = 4
 # After a miss, the search aims this much lower than the miss alone suggests.
 _RETREAT = 0.9
+# XLA may take less than the estimate, by up to this factor.
+_DOUBT = 1.3
 
 
-def within(search: Search, count: int | None, memory: int, devices: Devices, check: bool) -> Choice:
-    """Returns the least work that fits, by the estimate alone unless `check`.
+def within(search: Search, compiler: Compiler, count: int | None, memory: int) -> Choice:
+    """Returns the fastest choice that fits, or raises with the least budget that one would fit."""
 
-    A refusal names a budget that has been checked, so that a call with it succeeds.
-    """
+    def fitting(choice: Choice) -> Choice | None:
+        if _AMPLE * (choice.memory + search.largest) <= memory:
+            return choice
+        counted = _counted(search, compiler, choice)
+        return counted if counted.needs <= memory else None
 
-    @functools.cache
-    def taken(choice: Choice) -> int:
-        return _temporaries(search, choice, devices) + search.held
+    wanted_whole = search.devices == 1 and count in (None, 1)
+    if wanted_whole and search.whole.memory <= memory * _DOUBT and (found := fitting(search.whole)):
+        return found
 
-    choice, needs = _attempt(search, count, memory, taken if check else None)
-    least = memory
-    while needs > least:
-        least, needs = needs, _attempt(search, count, needs, taken)[1]
-    if least == memory:
-        return choice
+    aim = memory
+    while choice := search.fastest(count, memory, aim):
+        if found := fitting(choice):
+            return found
+        aim = int(choice.needs * memory / _counted(search, compiler, choice).needs * _RETREAT)
+
+    # By the estimate nothing fits. These do not depend on the budget, so the one named holds.
+    resorts = search.leanest(count, _DOUBT)
+    for choice in resorts:
+        if found := fitting(choice):
+            # The estimate was too high, and so may be that of a faster choice.
+            aim = int(choice.needs * memory / max(found.needs, 1))
+            faster = search.fastest(count, memory, aim) if found.exact else None
+            return (faster and fitting(faster)) or found
+    least = min(_counted(search, compiler, choice).needs for choice in resorts)
     fix = "more micro_batches, a larger budget" if count else "a larger budget"
     raise ValueError(
         f"Nothing fits memory={memory} ({format_bytes(memory)}). The least that would is "
@@ -47,54 +50,21 @@ def within(search: Search, count: int | None, memory: int, devices: Devices, che
     )
 
 
-def _attempt(
-    search: Search, count: int | None, memory: int, taken: Callable[[Choice], int] | None
-) -> tuple[Choice, int]:
-    """Returns a choice that fits, or else the leanest, with the budget that it needs."""
-    aim = memory
-    while True:
-        choice = search.nearest(count, memory, aim)
-        needs = choice.needs
-        if taken and needs <= memory < choice.memory * _AMPLE:
-            needs = max(needs, taken(choice))
-        if needs <= memory or choice.needs > aim:
-            return choice, needs
-        aim = int(choice.needs * memory / needs * _RETREAT)
+def exceeds_whole(search: Search, compiler: Compiler, choice: Choice) -> bool:
+    """Says whether pieces would take more memory than the whole function, beyond a few bytes."""
+    if choice.schedule is None or choice.pieces == 1:
+        return False
+    # On a mesh, XLA's own partitioner would also have to hold totals and to gather weights.
+    if search.devices > 1 and not choice.schedule.program.uncut:
+        return False
+    own, whole = choice.memory - search.held, search.whole.memory - search.held
+    if own <= FEW_BYTES or own * MARGIN <= whole:
+        return False
+    own, whole = (_counted(search, compiler, c).memory for c in (choice, search.whole))
+    return own > whole + FEW_BYTES
 
 
-def _temporaries(search: Search, choice: Choice, devices: Devices) -> int:
-    """Returns XLA's count, or zero for a function that cannot be compiled apart from its caller."""
-    avals = search.jaxpr.in_avals
-    if "NamedAxisEffect" in effect_kinds(search.jaxpr) or not all(
-        isinstance(aval, jax.core.ShapedArray) for aval in avals
-    ):
-        return 0
-    meshes = [devices.mesh, jax.sharding.get_abstract_mesh(), *(a.sharding.mesh for a in avals)]
-    mesh = next((mesh for mesh in meshes if mesh is not None and not mesh.empty), None)
-    if any(other is not None and other.manual_axes for other in meshes):
-        return 0
-    if mesh is not None and not isinstance(mesh, Mesh):
-        if mesh.size != jax.device_count():
-            return 0
-        mesh = Mesh(np.reshape(jax.devices(), mesh.axis_sizes), mesh.axis_names, mesh.axis_types)
-    args = [
-        jax.ShapeDtypeStruct(
-            aval.shape,
-            aval.dtype,
-            weak_type=aval.weak_type,
-            sharding=mesh and NamedSharding(mesh, _spec(aval, axis, devices)),
-        )
-        for aval, axis in zip(avals, search.axes, strict=True)
-    ]
-    alone = jax.jit(lambda *args: choice.execute(search.jaxpr, devices, *args))
-    analysis: Any = alone.lower(*args).compile().memory_analysis()
-    return analysis.temp_size_in_bytes if analysis else 0
-
-
-def _spec(aval: Any, axis: int | None, devices: Devices) -> PartitionSpec:
-    """Says where an argument is taken to lie."""
-    if aval.sharding.mesh.explicit_axes or not devices.axes:
-        return aval.sharding.spec
-    if axis is None:
-        return as_spec(devices.layout.parts(aval.shape), aval.ndim)
-    return PartitionSpec(*[None] * axis, None if aval.shape[axis] % devices.size else devices.axes)
+def _counted(search: Search, compiler: Compiler, choice: Choice) -> Choice:
+    """Returns a choice with XLA's count in the place of the estimate, if XLA can be asked."""
+    taken = None if choice.exact else compiler.temporaries(choice)
+    return choice if taken is None else choice._replace(memory=taken + search.held, exact=True)

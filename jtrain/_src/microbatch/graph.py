@@ -227,7 +227,6 @@ def _callee(eqn: core.JaxprEqn, operands: list[Value]) -> tuple[Any, list[Value]
             first = lengths.matvec + lengths.vecmat
             own = operands[first : first + lengths.solve]
             return params["jaxprs"].solve, own + operands[sum(lengths) :]
-        case "cond" if None in (params.get("branches_platforms") or ()):
-            # The branches of `platform_dependent` agree, and the default one runs anywhere.
-            return params["branches"][params["branches_platforms"].index(None)], operands[1:]
+        case "cond" if params.get("branches_platforms") == (None,):  # See `for_platform`.
+            return params["branches"][0], operands[1:]
     return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,20 +10,25 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jtrain._src.core.jaxprs import for_platform
 from jtrain._src.core.text import format_bytes, format_table
-from jtrain._src.microbatch.budget import within
+from jtrain._src.cpu.convolutions import with_fast_convolutions
+from jtrain._src.microbatch.budget import exceeds_whole, within
+from jtrain._src.microbatch.compiler import Compiler
 from jtrain._src.microbatch.cuts import Fold
 from jtrain._src.microbatch.graph import Op
 from jtrain._src.microbatch.nodes import Slot
 from jtrain._src.microbatch.run import Devices
 from jtrain._src.microbatch.schedule import Loop
 from jtrain._src.microbatch.search import Choice, Search
+from jtrain._src.targets.target import Target
 
 
 class Request(NamedTuple):
     """The arguments of `microbatch` that choose the cost.
 
-    A caller may add bytes that it `held` itself, and stay `quiet` about losses below so many.
+    A caller may add bytes that it `held` itself, and stay `quiet` about losses below so many. One
+    that has traced the arguments names the `target` that they lay on, for `plan` to go by.
     """
 
     micro_batches: int | None
@@ -30,6 +36,7 @@ class Request(NamedTuple):
     devices: Devices
     held: int = 0
     quiet: int = 0
+    target: Target | None = None
 
 
 @jax.tree_util.register_static
@@ -41,9 +48,10 @@ class Plan:
       micro_batches: how many pieces each device's examples are cut into.
       passes: how many loops over the pieces there are.
       work: the arithmetic, as a multiple of the whole function's.
-      memory: an estimate of each device's temporaries, in bytes.
+      memory: each device's temporaries, in bytes. It is XLA's count if a budget was checked, and
+        else an estimate.
       uncut: the large operations that run whole, each with its source line, the largest first.
-      whole_memory: the same estimate as `memory`, for the function run whole on one device.
+      whole_memory: an estimate of the same, for the function run whole on one device.
 
     Examples:
       >>> total = jt.microbatch(lambda x: jnp.tanh(x @ jnp.ones((8, 512))).sum(), micro_batches=8)
@@ -59,6 +67,7 @@ class Plan:
     uncut: tuple[str, ...]
     whole_memory: int
     _rows: tuple[tuple[str, ...], ...] = dataclasses.field(repr=False)
+    _notes: tuple[str, ...] = dataclasses.field(repr=False)
     _frontier: Callable[[], list[Choice]] = dataclasses.field(repr=False)
 
     def alternatives(self) -> list[tuple[int, float]]:
@@ -74,48 +83,91 @@ class Plan:
         if self._rows:
             header = "pass", "operations", "totals", "stacked whole", "stored for later passes"
             lines.append(format_table([header, *self._rows]))
-        return "\n".join([*lines, *(f"Runs whole: {op}" for op in self.uncut)])
+        return "\n".join([*lines, *(f"Runs whole: {op}" for op in self.uncut), *self._notes])
+
+
+class Decision(NamedTuple):
+    """A plan, and the function that follows it: plain, and `jitted` as XLA compiled it."""
+
+    plan: Plan
+    run: Callable[..., list[Any]]
+    jitted: Callable[..., list[Any]]
 
 
 def decide(
-    jaxpr: Any, axes: Sequence[int | None], request: Request, *, check: bool
-) -> tuple[Choice, Plan]:
-    """Chooses how to run a function, and warns if operations that run whole lose the saving.
+    jaxpr: Any,
+    axes: Sequence[int | None],
+    request: Request,
+    target: Target,
+    args: Sequence[Any] | None = None,
+) -> Decision:
+    """Chooses how to run a function on a target, and warns if the saving is lost.
 
-    With `check`, XLA is asked whether the choice fits its budget.
+    Args:
+        jaxpr: The function, without constants.
+        axes: The axis of each input that is cut.
+        request: What the user asked for.
+        target: What it will run on.
+        args: The arguments of the call, if they are known and are not traced.
     """
     count, memory, devices = request[:3]
+    if target.platform == "cpu":
+        jaxpr = with_fast_convolutions(jaxpr, lean=memory is not None or count != 1)
+    compiler = Compiler(jaxpr, axes, devices, target, args)
+    cuttable = for_platform(jaxpr, target.platform if target.certain else None)
+    searching = functools.partial(Search, cuttable, axes, devices.piece(1), request.held)
     with _uncollected():
-        search = Search(jaxpr, axes, devices.piece(1), request.held)
+        search = searching()
         if memory is None:
-            choice = search.counted(count or 1)
+            wanted = search.counted(count or 1)
         else:
-            choice = within(search, count, memory, devices, check)
-    loops = choice.schedule.loops if choice.schedule else []
+            wanted = within(search, compiler, count, memory)
+        in_vain = exceeds_whole(search, compiler, wanted)
+    choice = search.whole if in_vain else wanted
     uncut = sorted(
-        choice.schedule.program.uncut if choice.schedule else [], key=_bytes, reverse=True
+        wanted.schedule.program.uncut if wanted.schedule else [], key=_bytes, reverse=True
     )
+    notes = (
+        [f"XLA counted this memory, for {target.devices[0].device_kind}."] if choice.exact else []
+    )
+    if in_vain:
+        notes.append(f"It all runs whole, since {wanted.pieces} pieces would take more memory.")
+    loops = choice.schedule.loops if choice.schedule else []
     plan = Plan(
         micro_batches=choice.pieces,
         passes=len(loops) or 1,
         work=choice.work,
         memory=choice.memory,
         uncut=tuple(dict.fromkeys(map(repr, uncut))),
-        whole_memory=search.whole.memory,
+        whole_memory=search.whole.memory if choice.schedule else choice.memory,
         _rows=tuple(_row(number, loop) for number, loop in enumerate(loops, 1)),
-        _frontier=lambda: search.frontier(None),
+        _notes=tuple(notes),
+        _frontier=lambda: searching().frontier(None),
     )
-    hoped = 1 - 1 / ((count or 1) * devices.size)
-    lost = plan.whole_memory - plan.memory < (plan.whole_memory - request.held) * hoped / 2
-    if uncut and memory is None and lost and search.peak > request.quiet:
-        warnings.warn(
-            f"microbatch saves little memory here ({format_bytes(plan.memory)} against "
-            f"{format_bytes(plan.whole_memory)} whole), because {plan.uncut[0]} runs whole. "
-            "The result is still right. Check that in_axes names the batch, which by default is "
-            "the last argument, and print `.plan(...)` for details.",
-            stacklevel=2,
+    if memory is None and max(search.peak, wanted.memory - request.held) > request.quiet:
+        _warn_of_loss(plan, request, in_vain)
+    run = functools.partial(choice.execute, jaxpr, devices)
+    return Decision(plan, run, compiler.jitted(choice))
+
+
+def _warn_of_loss(plan: Plan, request: Request, in_vain: bool) -> None:
+    hoped = 1 - 1 / ((request.micro_batches or 1) * request.devices.size)
+    saved = plan.whole_memory - plan.memory
+    cause = f", because {plan.uncut[0]} runs whole" if plan.uncut else ""
+    if in_vain:
+        loss = (
+            f"saves little memory here{cause}. It runs all of it whole, as pieces would take more"
         )
-    return choice, plan
+    elif plan.uncut and saved < (plan.whole_memory - request.held) * hoped / 2:
+        sizes = f"{format_bytes(plan.memory)} against {format_bytes(plan.whole_memory)} whole"
+        loss = f"saves little memory here ({sizes}){cause}"
+    else:
+        return
+    warnings.warn(
+        f"microbatch {loss}. The result is still right. Check that in_axes names the batch, which "
+        "by default is the last argument, and print `.plan(...)` for details.",
+        stacklevel=3,
+    )
 
 
 @contextlib.contextmanager

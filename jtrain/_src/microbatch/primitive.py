@@ -16,9 +16,10 @@ import jax.numpy as jnp
 from jtrain._src.core.extend import Primitive, ad, batching, core, mlir
 from jtrain._src.core.jaxprs import equations, hoisted, silenced
 from jtrain._src.core.tree import is_float
-from jtrain._src.cpu.convolutions import with_fast_convolutions
 from jtrain._src.microbatch.graph import effect_kinds
 from jtrain._src.microbatch.plan import Request, decide
+from jtrain._src.targets import finding
+from jtrain._src.targets.target import Target
 
 Axes = Sequence[int | None]
 _microbatch_p = Primitive("jtrain_microbatch")
@@ -31,11 +32,17 @@ def call(traced: Any, args: Sequence[Any], axes: Axes, request: Request) -> list
     """Calls a closed jaxpr in pieces."""
     jaxpr, consts = hoisted(traced)
     params = {"jaxpr": jaxpr, "axes": (*[None] * len(consts), *axes), "request": request}
-    if effect_kinds(jaxpr) <= _CARRIED:
+    if waits_for_lowering(jaxpr):
         return _microbatch_p.bind(*consts, *args, **params)
     if any(name.startswith(("custom_", "call_hi")) for name, _, _ in equations(jaxpr.jaxpr)):
         consts, args = ([_final(x) if _is_float(x) else x for x in xs] for xs in (consts, args))
-    return _lower(*consts, *args, **params)
+    target = request.target or finding.of_arrays([], request.devices.mesh)
+    return _run(*consts, *args, **params, target=target._replace(certain=False))
+
+
+def waits_for_lowering(jaxpr: Any) -> bool:
+    """Says whether a function can be held until its target is known."""
+    return effect_kinds(jaxpr) <= _CARRIED
 
 
 def _call(fn: Callable[..., Any], args: Sequence[Any], axes: Axes, request: Request) -> list[Any]:
@@ -59,16 +66,22 @@ def _refuse(primals: Any, tangents: Any) -> Any:
     )
 
 
-def _lower(*args: Any, jaxpr: Any, axes: Axes, request: Request, check: bool = True) -> list[Any]:
-    jaxpr = with_fast_convolutions(jaxpr)
-    choice, _ = decide(jaxpr, axes, request, check=check)
-    return choice.execute(jaxpr, request.devices, *args)
+def _run(*args: Any, jaxpr: Any, axes: Axes, request: Request, target: Target) -> list[Any]:
+    return decide(jaxpr, axes, request, target).run(*args)
 
 
-def _lowering(ctx: Any, *args: Any, **params: Any) -> Any:
-    """A program that is exported for another platform cannot be compiled here."""
-    check = tuple(ctx.module_context.platforms) == (jax.export.default_export_platform(),)
-    return mlir.lower_fun(_lower)(ctx, *args, **params, check=check)
+def _lowering(platform: str | None, ctx: Any, *args: Any, **params: Any) -> Any:
+    """A program for several platforms gets a plan for each, since each has a rule of its own."""
+    module = ctx.module_context
+    first, *others = [platform] if platform else ctx.platforms or module.platforms
+    count = getattr(module.axis_context, "num_devices", 1)
+    target = finding.of_lowering(first, module.backend, count)._replace(certain=not others)
+    return mlir.lower_fun(functools.partial(_run, target=target))(ctx, *args, **params)
+
+
+def _evaluate(*args: Any, **params: Any) -> list[Any]:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(_microbatch_p.bind, **params))(*args)
 
 
 def _merge(flags: Sequence[bool], chosen: Sequence[Any], others: Sequence[Any]) -> list[Any]:
@@ -144,9 +157,10 @@ def _batch(axis: Any, args: Any, dims: Any, *, jaxpr: Any, axes: Axes, request: 
     return _call(jax.vmap(fn, tuple(dims), places, **mapping), args, moved, request), places
 
 
-_microbatch_p.def_impl(lambda *args, **params: jax.jit(functools.partial(_lower, **params))(*args))
+_microbatch_p.def_impl(_evaluate)
 _microbatch_p.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals, jaxpr.effects))
 ad.primitive_jvps[_microbatch_p] = _jvp
 ad.primitive_transposes[_microbatch_p] = _transpose
 batching.fancy_primitive_batchers[_microbatch_p] = _batch
-mlir.register_lowering(_microbatch_p, _lowering)
+for _platform in (None, "cpu", "cuda", "rocm", "tpu"):
+    mlir.register_lowering(_microbatch_p, functools.partial(_lowering, _platform), _platform)

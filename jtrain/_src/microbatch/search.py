@@ -20,7 +20,7 @@ _MOST_WORK = 2.5
 # A budget buys no more work than this.
 _HOPELESS = 16
 # XLA's temporaries mostly exceed the estimate by less than a sixth.
-_MARGIN = 1.2
+MARGIN = 1.2
 # Choices that differ by less than this count as equal, and the simpler is taken.
 _CLOSE = 1.05
 # A piece with fewer rows keeps a device less busy.
@@ -31,21 +31,33 @@ _STEP = 0.85
 _SMALL = 1 / 64, 1 / 4096
 # With a count alone, they also make less than one of so many parts of a piece's share, or so few
 # bytes that cutting them would only add totals.
-_SLIVERS, _FEW_BYTES = 32, 2**16
+_SLIVERS, FEW_BYTES = 32, 2**16
+# With a budget, they make less than one of so many parts of it.
+_BUDGET_PARTS = 16
+# Where a budget chooses the count, a reshape should leave rows for so many pieces.
+_LIKELY_COUNT = 16
+# Before a budget is refused, at most so many of the leanest choices are compiled.
+_RESORTS = 3
+# So many neighbours of a count are tried for one that divides the rows better.
+_NEIGHBOURS = 256
 
 
 class Choice(NamedTuple):
-    """A schedule, or None to run whole, with its count, relative work and bytes."""
+    """A schedule, or None to run whole, with its count, relative work and bytes.
+
+    The bytes are `exact` if XLA has counted them, and else an estimate.
+    """
 
     schedule: Schedule | None
     pieces: int
     work: float
     memory: int
+    exact: bool = False
 
     @property
     def needs(self) -> int:
-        """The least budget that it is likely to fit."""
-        return math.ceil(self.memory * _MARGIN)
+        """The least budget that it fits, or is likely to."""
+        return self.memory if self.exact else math.ceil(self.memory * MARGIN)
 
     def execute(self, jaxpr: Any, devices: Devices, *args: Any) -> list[Any]:
         """Returns the results of the function that it was chosen for."""
@@ -62,6 +74,7 @@ class Search:
         self.devices = one.devices
         graph = flatten(jaxpr)
         program = costs.whole(graph)
+        self.largest = max((v.nbytes for op in graph.ops for v in op.outputs), default=0)
         self.work = sum(map(costs.work, graph.ops)) or 1
         self.peak = costs.peak(program.nodes, program.outputs, set(program.outputs))(Piece(1))
         # XLA turns the kernels for all of a backward pass's convolutions round at the start.
@@ -75,24 +88,40 @@ class Search:
             return self.whole
         share = 1 / (count * self.devices)
         trifle = min(_SMALL[0] / self.devices, share / 4)
-        small = min(max(share / _SLIVERS, _FEW_BYTES / max(self.peak, 1)), _SMALL[0], share / 4)
+        small = min(max(share / _SLIVERS, FEW_BYTES / max(self.peak, 1)), _SMALL[0], share / 4)
         return self.space(small, count).leanest(trifle * self.peak)
 
-    def nearest(self, count: int | None, memory: int, aim: int) -> Choice:
-        """Returns the least work that needs at most `aim` of a budget, or else the least memory."""
-        tried = [self.whole] * (self.devices == 1 and count in (None, 1))
-        if tried and self.whole.needs <= aim:
-            return self.whole
-        for small in _SMALL * (count != 1 or self.devices > 1):
-            # What is small beside the whole function may still be large beside the budget.
-            space = self.space(min(small, memory * self.devices / (16 * max(self.peak, 1))), count)
-            if choice := space.cheapest(aim):
-                return choice
-            tried += space.choices(space.counts[-1:])
-        return min(tried, key=lambda choice: choice.needs)
+    def fastest(self, count: int | None, memory: int, aim: int) -> Choice | None:
+        """Returns the fastest choice in pieces that needs at most `aim` of a budget, or None."""
+        if count == self.devices == 1:
+            return None
+        choices = (self._beside(memory, small, count).cheapest(aim) for small in _SMALL)
+        return next(filter(None, choices), None)
+
+    def leanest(self, count: int | None, slack: float) -> list[Choice]:
+        """Returns a few choices, of which XLA is likely to give one the least memory of all.
+
+        Their estimates are within a factor of `slack` of the least, which comes first.
+        """
+        if count == self.devices == 1:
+            return [self.whole]
+        coarse = self.space(_SMALL[0], count)
+        space = self._beside(coarse.least().memory, _SMALL[-1], count)
+        best = min(coarse.least(), space.least(), key=lambda choice: choice.memory)
+        # Thicker pieces may get better layouts and fusions, and a count alone must not do better.
+        alone = (self.counted(n) for n in dict.fromkeys(space.counts[:-6:-2]))
+        choices = sorted([best, *alone], key=lambda choice: choice.memory)
+        distinct = list({(c.pieces, c.memory): c for c in choices}.values())[:_RESORTS]
+        near = [c for c in [*distinct, self.whole] if c.memory <= choices[0].memory * slack]
+        return sorted(near, key=lambda choice: choice.memory)
+
+    def _beside(self, memory: int, small: float, count: int | None) -> "Space":
+        """What is small beside the whole function may still be large beside the budget."""
+        part = memory * self.devices / (_BUDGET_PARTS * max(self.peak, 1))
+        return self.space(min(small, part), count)
 
     def _space(self, small: float, count: int | None) -> "Space":
-        pieces = (count or 16) * self.devices
+        pieces = (count or _LIKELY_COUNT) * self.devices
         return Space(
             self, Scheduler(partition(self.jaxpr, self.axes, self.peak * small, pieces)), count
         )
@@ -155,6 +184,10 @@ class Space:
         lean, roomy = first_within(least * _CLOSE), first_within(least + trifle)
         return roomy if roomy.work * _CLOSE < lean.work else lean
 
+    def least(self) -> Choice:
+        """Returns the least memory at any work that is not hopeless."""
+        return min(self.choices(self.counts[-1:]), key=lambda choice: choice.memory)
+
     def worthwhile(self, caps: list[float], count: int, most: float) -> list[float]:
         """Returns the caps within a limit on work, without trying the lowest, which are slow."""
         low, high = 0, 1
@@ -202,8 +235,18 @@ class Space:
 
 def _counts(rows: int) -> list[int]:
     """Returns counts that grow by about a third each, and divide the rows where one near does."""
-    counts = {1, rows}
+    counts, divisors = {1, rows}, _divisors(rows)
     for step in range(1, math.ceil(math.log(rows, 4 / 3)) + 1):
         near = range(math.ceil((4 / 3) ** (step - 1)), min(math.ceil((4 / 3) ** step), rows))
-        counts.update(sorted(near, key=lambda count: -rows % count)[:1])
+        tried = [*(count for count in divisors if count in near), *near[:_NEIGHBOURS]]
+        counts.update(sorted(tried, key=lambda count: -rows % count)[:1])
     return sorted(counts)
+
+
+def _divisors(rows: int) -> list[int]:
+    """Returns the divisors that small primes make, and what they leave, in order."""
+    found, rest = {1}, rows
+    for factor in range(2, _NEIGHBOURS):
+        while rest % factor == 0:
+            found, rest = found | {divisor * factor for divisor in found}, rest // factor
+    return sorted(found | {rows // divisor for divisor in found})

@@ -1,0 +1,1 @@
+"""What the planner knows of each kind of device and of its compiler."""
