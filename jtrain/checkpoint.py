@@ -4,41 +4,50 @@ A checkpoint is the folder `directory/<step>`. Each process writes and reads onl
 With several processes, all must make each call, and see the same directory.
 """
 
-import concurrent.futures
+import functools
 import os
-import threading
-import traceback
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import jax
 
-from jtrain._src.checkpoint import leaves, reading, retention, storage
+from jtrain._src.checkpoint import (
+    background,
+    folders,
+    leaves,
+    reading,
+    retention,
+    settling,
+    writing,
+)
 from jtrain._src.checkpoint import manifest as manifests
+from jtrain._src.checkpoint.hosts import Hosts
 from jtrain._src.core.checks import check_alive, check_flags, check_int
 from jtrain._src.core.host import to_host
 from jtrain._src.core.tree import PyTree
+from jtrain._src.sparse.stale import mark_unsettled
 from jtrain._src.train.state import TrainState
 
 __all__ = ["restore", "save", "wait"]
 T = TypeVar("T")
 
-# The save that is under way, if there is one.
-_pending: list[concurrent.futures.Future[None]] = []
+# How often `restore` starts again because another process has saved, and pruned what it read.
+_RETRIES = 10
 
 
 def save(
     directory: str | os.PathLike[str],
-    tree: PyTree = None,
+    tree: PyTree,
     *,
     keep: int | None = 3,
     settings: Mapping[str, Any] | None = None,
     step: int | None = None,
     wait: bool = True,
-    train_state: TrainState | None = None,
 ) -> None:
     """Stores a pytree under its step. It first waits for any earlier save.
+
+    The step is read back before any earlier one is pruned. Ctrl-C leaves this call but does not
+    stop the writing, and a signal handler may save again.
 
     Args:
       directory: a path, or a URL such as "gs://bucket/run". It is made if need be.
@@ -50,54 +59,32 @@ def save(
       step: the checkpoint's number. The default is that of a `TrainState`.
       wait: if False, returns once the shards have left the devices, and writes in the background.
         The tree may then be donated. `checkpoint.wait`, or the next call, raises any failure.
-      train_state: another name for `tree`.
 
     Raises:
       FileExistsError: if the directory holds this step or a later one. Nothing is ever
         overwritten, and saving the same tree again does nothing.
-      OSError: if it cannot be written. No earlier checkpoint is lost.
+      BlockingIOError: if another process is saving in the directory.
+      OSError: if it cannot be written and read back. No earlier checkpoint is lost.
+      ValueError: if the processes of a run give different steps, settings or values.
 
     Examples:
       >>> jt.checkpoint.save("run", jt.train_init(jnp.ones(3), None, optax.adam(0.1)))
     """
-    if (tree is None) == (train_state is None) or isinstance(directory, tuple | Mapping):
+    if tree is None or isinstance(directory, tuple | Mapping):
         raise TypeError("save takes the directory first, and then one pytree to store.")
-    tree = train_state if tree is None else tree
     check_flags(wait=wait)
     keep = None if keep is None else check_int("keep", keep)
     check_alive(tree, "train_state" if isinstance(tree, TrainState) else "tree")
-    step, root, named = _step_of(tree, step), storage.path_of(directory), leaves.leaves_of(tree)
+    step, named = _step_of(tree, step), leaves.leaves_of(tree)
     kinds = [leaves.kind(*pair) for pair in named.items()]
     stored = list(map(leaves.to_stored, named.values(), kinds))
-    manifest = manifests.make(leaves.with_contents(kinds, stored), settings)
-
-    _wait()
-    folder, earlier = root / str(step), storage.steps(root)
-    old = manifests.read(folder) if step in earlier else None
-    if old and manifests.alike(old, manifest):
-        own = [
-            x for path, x in zip(named, stored, strict=True) if not manifests.predates(old, path)
-        ]
-        if all(leaves.matching(old["leaves"], own)):
-            return reading.verify(folder, old, named)
-    if earlier and earlier[-1] >= step:
-        raise FileExistsError(
-            f"{root} holds a checkpoint of step {earlier[-1]}, which would hide or be replaced by "
-            f"this one of step {step}. Restore it, move it away, or save to another directory."
-        )
-    surplus = [] if keep is None else retention.surplus(root, earlier, manifest, named, keep - 1)
-    arrays = {i: array for i, array in enumerate(stored) if leaves.in_folder(kinds[i])}
-    written = storage.start_write(root, step, arrays, manifest)
-
-    def finish() -> None:
-        written()
-        if jax.process_index() == 0:
-            storage.flush(folder)
-            retention.trust(folder)
-            storage.delete(root, surplus)
-
-    _in_background(finish)
-    return _wait() if wait else None
+    request = writing.Request(
+        folders.absolute(directory), step, kinds, stored, manifests.as_json(settings), keep
+    )
+    if wait:
+        background.run(lambda: writing.save(request, copied=lambda: None))
+    else:
+        background.start(lambda release: writing.save(request, copied=release))
 
 
 def wait() -> None:
@@ -110,7 +97,7 @@ def wait() -> None:
       >>> jt.checkpoint.save("run", {"w": jnp.ones(2)}, step=1, wait=False)
       >>> jt.checkpoint.wait()
     """
-    _wait()
+    background.run(lambda: None)
 
 
 def restore(
@@ -130,9 +117,10 @@ def restore(
       step: the checkpoint's number. The default is the latest.
       settings: values that must equal the saved settings of the same names.
       only: the name of one field or key, such as "params". `like` is then that part alone.
+        The lazy tables of a `TrainState` then come settled.
 
     Returns:
-      The stored values, in the structure and the shardings of `like`.
+      The stored values, in the structure, the shardings and the memory spaces of `like`.
 
     Raises:
       FileNotFoundError: if the directory holds no checkpoint, or none of `step`, and in no other
@@ -144,30 +132,42 @@ def restore(
       >>> jt.checkpoint.restore("best", {"w": jnp.zeros(2)})["w"].tolist()
       [1.0, 1.0]
     """
-    _wait()
-    folder = _folder(storage.path_of(directory), step)
-    retention.distrust(folder.parent)
-    manifest = manifests.read(folder)
+    name, wanted = folders.absolute(directory), manifests.as_json(settings)
+    call = {"step": str(step), "only": only, "settings": wanted}
+    for path, leaf in leaves.leaves_of(like, "like").items():
+        call[path] = leaves.describe(leaves.kind(path, leaf))
+    background.run(lambda: Hosts().agree(call))
+    folder = background.run(lambda: _find(name, step))
+    for _ in range(_RETRIES):
+        try:
+            return _restored(folder, like, wanted, only)
+        except ValueError:
+            tried, folder = folder, background.run(lambda: _find(name, step))
+            if folder == tried:
+                raise
+    raise OSError(f"Another process prunes the steps in {name} faster than they can be read.")
+
+
+def _restored(folder: Any, like: T, settings: dict[str, Any], only: str | None) -> T:
+    hosts = Hosts()
+    manifest = background.run(lambda: hosts.first(lambda: manifests.read(folder)))
     manifests.check_settings(folder, manifest, settings)
     root = manifests.root_of(folder, manifest, only)
     named, entries = leaves.leaves_of(like, root), manifest["leaves"]
     kinds = {path: leaves.kind(path, leaf) for path, leaf in named.items()}
     held = [path for path in named if not manifests.predates(manifest, path)]
     numbers = manifests.matched(folder, manifest, [kinds[path] for path in held], root)
-    likes = {number: named[path] for number, path in zip(numbers, held, strict=True)}
-    arrays = reading.read(folder, manifest, likes)
-    if only is None:
-        retention.trust(folder)
-    elif only == "params" and any(".ledger." in entry["path"] for entry in entries):
-        warnings.warn(
-            "These parameters were trained with lazy=True, so rows may still lack momentum and "
-            "weight decay. Unless they were settled before the save, restore the whole state, and "
-            "call jtrain.settle.",
-            stacklevel=2,
-        )
+    shardings = {i: leaves.sharding_of(p, named[p]) for i, p in zip(numbers, held, strict=True)}
+    read = functools.partial(reading.read, hosts, folder, manifest)
+    arrays, stale = background.run(
+        lambda: settling.settle(read, folder, manifest, root, read(shardings))
+    )
     stored = {path: (arrays.get(i), entries[i]) for i, path in zip(numbers, held, strict=True)}
-    found = (leaves.from_stored(*stored.get(p, (None, kinds[p])), x) for p, x in named.items())
-    return jax.tree.map(lambda leaf: leaf if callable(leaf) else next(found), like)
+    found = {p: leaves.from_stored(*stored.get(p, (None, kinds[p])), x) for p, x in named.items()}
+    for path in found.keys() & stale:
+        mark_unsettled(found[path])
+    values = iter(found.values())
+    return jax.tree.map(lambda leaf: leaf if callable(leaf) else next(values), like)
 
 
 def _step_of(tree: PyTree, step: Any) -> int:
@@ -180,33 +180,21 @@ def _step_of(tree: PyTree, step: Any) -> int:
     return check_int("step", step.item() if getattr(step, "shape", None) == () else step, 0)
 
 
-def _folder(root: Any, step: int | None) -> Any:
-    steps = storage.steps(root)
-    if not steps and storage.is_step(root):
+def _find(directory: str, step: int | None) -> Any:
+    """Returns the folder of a step, as the first process sees the directory."""
+    root = folders.path_of(directory)
+    folder = root / Hosts().first(lambda: _name_in(root, step))
+    retention.forget(folder.parent)
+    return folder
+
+
+def _name_in(root: Any, step: int | None) -> str:
+    steps = folders.steps(root)
+    if not steps and folders.is_step(root):
         if step is None or root.name == str(step):
-            return root
+            return ""
         raise ValueError(f"{root} is the folder of one step. For step {step}, give its parent.")
     if not steps or (step is not None and step not in steps):
         which = "" if step is None else f" of step {step}; it has the steps {steps}"
         raise FileNotFoundError(f"{root} holds no checkpoint{which}.")
-    return root / str(steps[-1] if step is None else int(step))
-
-
-def _in_background(task: Callable[[], None]) -> None:
-    with_thread = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="jtrain-save")
-    _pending.append(with_thread.submit(task))
-    with_thread.shutdown(wait=False)
-    # Orbax needs thread pools, which Python closes before it runs the hooks of `atexit`.
-    threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
-
-
-def _wait() -> None:
-    if _pending:
-        concurrent.futures.wait(_pending)  # If this is interrupted, the save is still pending.
-        _pending.pop().result()
-        reading.anywhere([True])  # Only the first process knows when the step is durable.
-
-
-def _finish_at_exit() -> None:
-    if _pending and (error := _pending.pop().exception()):
-        traceback.print_exception(error)
+    return str(steps[-1] if step is None else int(step))

@@ -1,14 +1,16 @@
 """From the leaves of a pytree to what is stored, and back."""
 
+import json
 import zlib
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh
+from jax import lax
+from jax.sharding import AbstractMesh, SingleDeviceSharding
 
-from jtrain._src.checkpoint.checksum import checksums
+from jtrain._src.checkpoint.checksum import HOST_MEMORY, bits_of, checksums
 from jtrain._src.core.host import to_host
 from jtrain._src.core.tree import PyTree, dtype_of, is_key, named_leaves
 from jtrain._src.train.state import TrainState
@@ -17,6 +19,16 @@ from jtrain._src.train.state import TrainState
 Entry: TypeAlias = dict[str, Any]
 _PLAIN = "python"
 _NUMPY = np.ndarray, np.generic
+# The dtypes that TensorStore writes as Zarr.
+_IN_ZARR = {
+    *("bool", "int2", "int4", "int8", "int16", "int32", "int64"),
+    *("uint8", "uint16", "uint32", "uint64"),
+    *("float4_e2m1fn", "float8_e3m4", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e4m3b11fnuz"),
+    *("float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+    *("bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
+}
+# Those of JAX that it lacks. An element's bits are stored as a uint8, with the same checksum.
+_AS_BYTES = {"uint2", "uint4", "float8_e4m3"}
 
 
 def leaves_of(tree: PyTree, root: str | None = None) -> dict[str, Any]:
@@ -37,11 +49,12 @@ def kind(path: str, leaf: Any) -> Entry:
         return {"path": path, "shape": [], "dtype": _PLAIN}
     leaf = np.asarray(leaf) if isinstance(leaf, complex) else leaf
     if not isinstance(leaf, (*_NUMPY, jax.Array, jax.ShapeDtypeStruct)) or not (
-        is_key(leaf) or leaf.dtype == np.bool_ or jnp.issubdtype(leaf.dtype, jnp.number)
+        is_key(leaf) or leaf.dtype.name in _IN_ZARR | _AS_BYTES
     ):
         raise TypeError(
             f"{path} is {getattr(leaf, 'dtype', type(leaf).__name__)}, but a checkpoint holds "
-            "arrays of numbers, PRNG keys, Python numbers and strings. Convert it, or leave it out."
+            "arrays of JAX's usual dtypes, PRNG keys, Python numbers and strings. Convert it, or "
+            "leave it out."
         )
     return {"path": path, "shape": list(leaf.shape), "dtype": leaf.dtype.name}
 
@@ -57,19 +70,31 @@ def fits(entry: Entry, like: Entry) -> bool:
 
 
 def to_stored(leaf: Any, entry: Entry) -> Any:
-    """Returns a leaf's Python value or its array of numbers."""
+    """Returns a leaf's Python value or an array of numbers that nobody else can change."""
     if entry["dtype"] == _PLAIN:
         return leaf
     if isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer):
         raise TypeError(f"{entry['path']} has no values. Save arrays, and outside of jit.")
     array = jax.random.key_data(leaf) if is_key(leaf) else leaf
     # Orbax takes an array that is local to one of several processes from NumPy alone.
-    if isinstance(array, jax.Array) and (
-        jax.process_count() == 1 or not array.is_fully_addressable
-    ):
+    if not isinstance(array, jax.Array) or (jax.process_count() > 1 and array.is_fully_addressable):
+        array = np.array(array, np.asarray(array).dtype.newbyteorder("="))
+    if entry["dtype"] not in _AS_BYTES:
         return array
-    array = np.asarray(array)
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+    return bits_of(_on_device(array)) if isinstance(array, jax.Array) else np.array(bits_of(array))
+
+
+def _on_device(array: jax.Array) -> jax.Array:
+    if array.sharding.memory_kind not in HOST_MEMORY:
+        return array
+    return jax.device_put(array, array.sharding.with_memory_kind("device"))
+
+
+def _from_bytes(stored: Any, dtype: np.dtype) -> Any:
+    if not isinstance(stored, jax.Array):
+        return stored.view(dtype)
+    bits = _on_device(stored).astype(f"uint{jax.dtypes.itemsize_bits(dtype)}")
+    return lax.bitcast_convert_type(bits, dtype)
 
 
 def with_contents(entries: list[Entry], stored: list[Any]) -> list[Entry]:
@@ -90,17 +115,22 @@ def has_shape(stored: Any, entry: Entry) -> bool:
         return False
     if entry["dtype"].startswith("key<"):
         return list(stored.shape[:-1]) == entry["shape"]
-    return describe(kind(entry["path"], stored)) == describe(entry)
+    dtype = "uint8" if entry["dtype"] in _AS_BYTES else entry["dtype"]
+    return (stored.dtype.name, list(stored.shape)) == (dtype, entry["shape"])
+
+
+def crc32(array: np.ndarray) -> int:
+    """Returns the checksum of format 1."""
+    return zlib.crc32(np.ravel(array).view(np.uint8).data)
 
 
 def matching(entries: list[Entry], stored: list[Any]) -> list[bool]:
     """Says which leaves have the contents that their entries record."""
     if any("crc32" in entry for entry in entries):  # Format 1, which took them of whole arrays.
         wholes = (to_host(x) if isinstance(x, jax.Array) else x for x in stored)
-        found = (zlib.crc32(np.ravel(x).view(np.uint8).data) for x in wholes)
-        return [entry["crc32"] == crc32 for entry, crc32 in zip(entries, found, strict=True)]
+        return [entry["crc32"] == crc32(x) for entry, x in zip(entries, wholes, strict=True)]
     pairs = zip(entries, with_contents(entries, stored), strict=True)
-    return [repr(old) == repr(new) for old, new in pairs]  # NaN is the same as NaN here.
+    return [json.dumps(old) == json.dumps(new) for old, new in pairs]  # NaN is NaN here.
 
 
 def sharding_of(path: str, like: Any) -> Any:
@@ -115,12 +145,16 @@ def sharding_of(path: str, like: Any) -> Any:
             f"{path} is sharded over a mesh without devices. Restore inside jax.set_mesh(mesh), or "
             "give it a NamedSharding of that mesh."
         )
+    if sharding.memory_kind in HOST_MEMORY:
+        return SingleDeviceSharding(jax.local_devices()[0], memory_kind=sharding.memory_kind)
     return None
 
 
 def from_stored(stored: Any, entry: Entry, like: Any) -> Any:
     """Returns a leaf of the kind of `like`. `stored` is None if the leaf has no files."""
     stored = entry.get("value") if stored is None else stored
+    if stored is not None and entry["dtype"] in _AS_BYTES:
+        stored = _from_bytes(stored, jnp.dtype(entry["dtype"]))
     if not hasattr(like, "dtype"):
         return stored.item() if hasattr(stored, "dtype") else stored
     if isinstance(like, _NUMPY):

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from jtrain._src.checkpoint import storage
+from jtrain._src.checkpoint import folders
 from jtrain._src.checkpoint.leaves import Entry, describe, fits
 
 Manifest: TypeAlias = dict[str, Any]
@@ -15,15 +15,15 @@ _FORMAT = 2
 _SINCE_FORMAT_2 = ".total_weight_error"
 
 
-def make(entries: list[Entry], settings: Mapping[str, Any] | None) -> Manifest:
-    manifest = {"format": _FORMAT, "settings": _as_json(settings), "leaves": entries}
+def make(entries: list[Entry], settings: dict[str, Any]) -> Manifest:
+    manifest = {"format": _FORMAT, "settings": settings, "leaves": entries}
     return manifest | {"crc32": _crc32(manifest)}
 
 
 def read(folder: Any) -> Manifest:
     """Returns the manifest of a step's folder, in any format up to today's."""
     try:
-        manifest = storage.read_json(folder)
+        manifest = json.loads(_text(folder))
         version, crc32 = manifest["format"], manifest.pop("crc32", None)
         if version == 1:  # It has no checksum of its own.
             keys = [set(entry) for entry in manifest["leaves"]]
@@ -43,16 +43,29 @@ def read(folder: Any) -> Manifest:
     return manifest
 
 
-def check_settings(folder: Any, manifest: Manifest, settings: Mapping[str, Any] | None) -> None:
-    for key, value in _as_json(settings).items():
-        if (
-            json.dumps(saved := manifest["settings"].get(key)) != json.dumps(value)
-            and saved != value
-        ):
-            raise ValueError(
-                f"{name_of(folder)} was made with {key} {saved!r}, not {value!r}. Use the same, or "
-                "another directory."
-            )
+def is_in(folder: Any, manifest: Manifest) -> bool:
+    """Says whether a step's folder holds exactly this manifest."""
+    try:
+        return _text(folder) == json.dumps(manifest)
+    except (OSError, ValueError):
+        return False
+
+
+def other_settings(manifest: Manifest, settings: dict[str, Any]) -> list[str]:
+    """Returns the names of those `settings` that were saved with another value, or not at all."""
+
+    def same(saved: Any, value: Any) -> bool:
+        return saved == value or json.dumps(saved) == json.dumps(value)  # NaN is NaN here.
+
+    return [key for key in settings if not same(manifest["settings"].get(key), settings[key])]
+
+
+def check_settings(folder: Any, manifest: Manifest, settings: dict[str, Any]) -> None:
+    for key in other_settings(manifest, settings):
+        raise ValueError(
+            f"{name_of(folder)} was made with {key} {manifest['settings'].get(key)!r}, not "
+            f"{settings[key]!r}. Use the same, or another directory."
+        )
 
 
 def root_of(folder: Any, manifest: Manifest, only: str | None) -> str | None:
@@ -61,7 +74,7 @@ def root_of(folder: Any, manifest: Manifest, only: str | None) -> str | None:
         return None
     roots = f"train_state.{only}", f"tree.{only}", f"tree[{only!r}]"
     paths = [entry["path"] for entry in manifest["leaves"]]
-    if found := [root for root in roots if any(_within(path, root) for path in paths)]:
+    if found := [root for root in roots if any(within(path, root) for path in paths)]:
         return found[0]
     raise ValueError(f"{name_of(folder)} has no leaves in a field {only!r}.")
 
@@ -76,7 +89,7 @@ def predates(manifest: Manifest, path: str) -> bool:
 def matched(folder: Any, manifest: Manifest, like: list[Entry], root: str | None) -> list[int]:
     """Returns the number of each wanted leaf, unless the two trees differ."""
     entries, wanted = manifest["leaves"], {entry["path"]: entry for entry in like}
-    numbers = {e["path"]: i for i, e in enumerate(entries) if _within(e["path"], root)}
+    numbers = {e["path"]: i for i, e in enumerate(entries) if within(e["path"], root)}
     for path in [*wanted, *numbers]:
         has, needs = entries[numbers[path]] if path in numbers else None, wanted.get(path)
         if not (has and needs and fits(has, needs)):
@@ -108,19 +121,24 @@ def name_of(folder: Any) -> str:
 
 def damaged(folder: Any, what: str) -> ValueError:
     return ValueError(
-        f"{name_of(folder)} is damaged: {what}. Restore an earlier step, or move {folder} away."
+        f"{name_of(folder)} is damaged: {what}. Pass step= to read an earlier one. To train on "
+        f"from there, move {folder} away."
     )
 
 
-def _within(path: str, root: str | None) -> bool:
+def within(path: str, root: str | None) -> bool:
     return root is None or path == root or path.startswith((f"{root}.", f"{root}["))
+
+
+def _text(folder: Any) -> str:
+    return folders.read_text(folder / "manifest" / "metadata")
 
 
 def _crc32(manifest: Manifest) -> int:
     return zlib.crc32(json.dumps(manifest).encode())
 
 
-def _as_json(settings: Mapping[str, Any] | None) -> dict[str, Any]:
+def as_json(settings: Mapping[str, Any] | None) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, os.PathLike):
             return os.fspath(value)
