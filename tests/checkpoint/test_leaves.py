@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import optax
 import pytest
-from jax.sharding import NamedSharding, SingleDeviceSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jtrain as jt
@@ -64,7 +64,7 @@ def test_a_leaf_comes_back_in_the_memory_space_of_like(tmp_path, saved, explicit
     def placed(kind):
         whole = NamedSharding(mesh, P(), memory_kind=kind)
         return jax.device_put(values, whole.update(spec=P("data"))) | {
-            "one": jax.device_put(1.5, SingleDeviceSharding(jax.devices()[1], memory_kind=kind)),
+            "one": jax.device_put(1.5, jnp.zeros(()).sharding.with_memory_kind(kind)),
             "key": jax.device_put(jax.random.key(3), whole),
             "empty": jax.device_put(np.ones(0, "f"), whole),
         }

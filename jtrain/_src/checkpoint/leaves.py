@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import AbstractMesh, SingleDeviceSharding
+from jax.sharding import AbstractMesh
 
 from jtrain._src.checkpoint.checksum import HOST_MEMORY, bits_of, checksums
 from jtrain._src.core.host import to_host
@@ -146,7 +146,7 @@ def sharding_of(path: str, like: Any) -> Any:
             "give it a NamedSharding of that mesh."
         )
     if sharding.memory_kind in HOST_MEMORY:
-        return SingleDeviceSharding(jax.local_devices()[0], memory_kind=sharding.memory_kind)
+        return jnp.zeros(()).sharding.with_memory_kind(sharding.memory_kind)
     return None
 
 
