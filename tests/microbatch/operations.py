@@ -155,6 +155,7 @@ DIFFERENTIABLE = {
             x.at[jnp.arange(len(x)), ints(i, 4)].add(x[:, 0]),
             x.at[jnp.arange(len(x))].set(-x),
             jnp.diagonal(x[:4]),
+            jnp.take_along_axis(x[:4], jnp.arange(4)[:, None], 1),
         ),
         (5, 4),
         (5,),

@@ -120,13 +120,120 @@ def nested(rng, x, y, axis):
     return lax.scan(recur, jnp.ones(rows.shape[1:]), rows)[1]
 
 
+def somewhere(rng, fn, x, y):
+    """Calls `fn(x)` plainly, in a scan or in a branch. Its result adds to `x`, with no gradient."""
+    fixed = lax.stop_gradient(x)
+    match rng.integers(3):
+        case 0:
+            found = fn(fixed)
+        case 1:
+            found = lax.scan(lambda x, _: (x, fn(x)), fixed, length=2)[1][1]
+        case 2:
+            found = lax.cond(y.mean() > 0.01, fn, lambda x: fn(-x), fixed)
+    return x + fitted(jnp.arctan(jnp.nan_to_num(found.astype(x.dtype), nan=0.5)), x)
+
+
+def narrow(rng, x, y, axis):
+    """Totals that a narrow dtype holds exactly, though it may not hold their shares."""
+    floats = [jnp.float16, jnp.bfloat16, jnp.float8_e4m3fn, jnp.float8_e5m2]
+    dtype, kind = floats[rng.integers(4)], rng.integers(5)
+
+    def total(x):
+        counts = jnp.moveaxis(indices(x, 4), axis, 0)
+        large = 128.0 * counts
+        cancelling = jnp.concatenate([large, -large])
+        match kind:
+            case 0:
+                found = (-1 - counts).astype(dtype).max(0)
+            case 1:
+                h = cancelling.astype(dtype)
+                found = jnp.einsum("i...,i...->...", abs(h), h)
+            case 2:
+                found = (cancelling.sum(0) + 1).astype(dtype)
+            case 3:
+                found = (counts * 80).astype(np.uint8).sum(0, dtype=np.uint8).astype(int) / 99
+            case 4:
+                own = indices(x, min(x.shape[axis], 255)).astype(np.uint8)
+                return jnp.take_along_axis(x, own, axis)
+        return jnp.expand_dims(found, axis)
+
+    return somewhere(rng, total, x, y)
+
+
+def infinite(rng, x, y, axis):
+    """Totals of integers, whose shares have both signs, meet infinities and zeros."""
+    kind, zero = rng.integers(5), 0.0 * indices(y.ravel()[0], 2)
+
+    def total(x):
+        signed = indices(x, 7) - 3.0
+        sums = signed.sum(axis, keepdims=True)
+        match kind:
+            case 0:
+                return sums / zero
+            case 1:
+                return sums * np.inf
+            case 2:
+                return sums.at[0].apply(jnp.square)
+            case 3:
+                return jnp.where(signed > 1, x, -np.inf).max(axis, keepdims=True)
+        return (1 / signed).sum(axis, keepdims=True)
+
+    return somewhere(rng, total, x, y)
+
+
+def halved(value):
+    """Never ends on an infinity."""
+    return lax.while_loop(lambda value: value > 1, lambda value: value / 2, value)
+
+
+def sliced_loop(rng, x, y, axis):
+    """A loop for each row, which would never end on a row that is sliced away or written over."""
+    kind, each = rng.integers(4), rng.choice([jax.vmap, lambda f: lambda xs: lax.map(f, xs)])
+
+    def loop(x):
+        rows = jnp.moveaxis(x, axis, 0).reshape(x.shape[axis], -1)
+        sizes, places = 2.1 + jnp.sin(rows).mean(1), jnp.arange(len(rows))
+        match kind:
+            case 0:
+                starts = 9 / jnp.pad(sizes, (1, 2))[1:-2]
+            case 1:
+                starts = 9 / jnp.diff(jnp.arange(len(rows) + 1.0)) * sizes
+            case 2:
+                starts = (sizes * np.inf).at[places[::-1]].set(np.arange(len(rows)) + 2.3)
+            case 3:
+                starts = jnp.split(9 / jnp.concatenate([sizes, 0 * sizes[:1]]), [len(rows)])[0]
+        return lax.broadcast_in_dim(each(halved)(starts), x.shape, (axis,))
+
+    return somewhere(rng, loop, x, y)
+
+
+def shifted_whole(rng, x, y, axis):
+    """Meets an array that is not cut, after a shift."""
+    whole, by = jnp.asarray(rng.normal(size=x.shape)), int(rng.integers(1, 4))
+    by = min(by, x.shape[axis])
+    first, rest = jnp.split(whole, [by], axis)
+    match rng.integers(4):
+        case 0:
+            shifted = jnp.roll(whole, rng.choice([by, -by]), axis)
+        case 1:
+            shifted = jnp.concatenate([rest, jnp.zeros_like(first)], axis)
+        case 2:
+            shifted = jnp.concatenate(
+                [whole.mean(axis, keepdims=True).repeat(by, axis), rest], axis
+            )
+        case 3:
+            shifted = jnp.roll(whole * jnp.cos(x), by, axis)
+    return jnp.sin(x + shifted)
+
+
 FAMILIES = [
     *(mix, mix, reduce, normalize, project, project, pair, transpose, reshape, window, join),
     *(shift, along, look_up, segments, noise, nested, nested),
 ]
+WITH_EDGE_CASES = [*FAMILIES, *(narrow, infinite, sliced_loop, shifted_whole) * 4]
 
 
-def program(seed, steps=7):
+def program(seed, steps=7, families=FAMILIES):
     """Returns `fn(w, x)`, with a value, an array and both gradients, and its arguments."""
     rng = np.random.default_rng(seed)
     shape = (rng.choice([7, 12, 16]), *rng.integers(2, 7, rng.integers(1, 3)))
@@ -136,7 +243,7 @@ def program(seed, steps=7):
         for _ in range(steps):
             x, y = arrays[-1], arrays[rng.integers(len(arrays))]
             axis = int(rng.integers(x.ndim)) * int(rng.random() < 0.7)
-            new = rng.choice(FAMILIES)(rng, x, y, axis)
+            new = rng.choice(families)(rng, x, y, axis)
             arrays.append(new if 1 < new.size < 5000 else x)
         return jnp.mean(jnp.sin(arrays[-1])) * jnp.mean(arrays[-3] ** 2), arrays[-2]
 

@@ -1,11 +1,14 @@
 """Loops, branches and checkpoints in the user's function."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
 
 import jtrain as jt
+from jtrain._src.microbatch import control
 from tests.microbatch.models import normal
 from tests.support import assert_close, temporary_bytes
 
@@ -115,3 +118,51 @@ def test_a_branch_that_is_not_taken_gives_no_nan():
 
     args = normal(3, 32), normal(101, 3)
     assert_close(jt.microbatch(jax.grad(loss), micro_batches=4)(*args), jax.grad(loss)(*args))
+
+
+def nest(body, *lengths):
+    for length in reversed(lengths):
+        body = repeat(body, length)
+    return body
+
+
+def partitioned(fn):
+    jaxpr = jax.make_jaxpr(jax.grad(lambda w, x: fn(w, x).sum()))(normal(3, 8), normal(64, 3))
+    return control.partition(jaxpr, [None, 0], 0, 4)
+
+
+WITHIN_LOOPS = {
+    "a join inside": nest(centred, 100, 50),
+    "joins at both levels": repeat(lambda w, x: repeat(centred, 50)(w, centred(w, x)), 10),
+    "one after another": lambda w, x: functools.reduce(
+        lambda x, _: repeat(centred, 50)(w, x), range(10), x
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WITHIN_LOOPS)
+def test_the_limit_on_writing_out_holds_for_the_whole_function(name, monkeypatch):
+    monkeypatch.setattr(control, "_MOST_EQUATIONS", 2000)
+    program = partitioned(WITHIN_LOOPS[name])
+    assert len({node.op for node in program.nodes}) < 2 * 2000  # Slices and stacks come on top.
+    assert "scan" in {op.name for op in program.uncut}
+
+
+def test_short_loops_within_loops_are_written_out():
+    assert not partitioned(nest(centred, 2, 2, 2)).uncut
+
+
+def test_deeply_nested_scans_are_partitioned_a_few_times_each(monkeypatch):
+    bodies, flatten = [], control.flatten
+    monkeypatch.setattr(control, "flatten", lambda *args: bodies.append(args) or flatten(*args))
+    assert not partitioned(nest(layer, *[2] * 10)).uncut
+    assert len(bodies) < 20 * 10
+
+
+def test_a_branch_that_is_not_taken_is_not_run_if_it_might_never_end():
+    def fn(x):
+        endless = lambda x: jnp.linalg.svd(x / 0 - x.mean(), full_matrices=False)[0]  # noqa: E731
+        return lax.cond(x.sum() > 0, lambda x: x - x.mean(), endless, x)
+
+    program = control.partition(jax.make_jaxpr(fn)(normal(8, 3, 3)), [0], 0, 2)
+    assert "svd" not in {node.op.name for node in program.nodes if node.op}

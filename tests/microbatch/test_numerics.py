@@ -90,3 +90,25 @@ def test_every_pass_sees_the_same_choices(drift, router, x64):
         return jnp.sum(chosen - chosen.mean(0, keepdims=True), 0)
 
     assert_close(spend_least_memory(fn, normal(3, 64), normal(200, 3)), np.zeros(64))
+
+
+def far(z):
+    for _ in range(100):
+        z = -z
+    return z
+
+
+MAXIMA = {
+    "far away": lambda z: z == far(z.max()),
+    "through a function": lambda z: jnp.floor(1e12 * z) == jnp.floor(1e12 * z.max()),
+    "from a scan": lambda z: z == lax.scan(lambda z, _: (z, z.max()), z, length=2)[1][0],
+    "from a branch": lambda z: z == lax.cond(z.size > 0, jnp.max, lambda z: (-z).max(), z),
+}
+
+
+@pytest.mark.parametrize("name", MAXIMA)
+def test_a_maximum_finds_its_element_however_it_comes(drift, name, x64):
+    def fn(w, x):
+        return MAXIMA[name](drift(x @ w)).sum()
+
+    assert spend_least_memory(fn, normal(3, 64), normal(200, 3)) == 1

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jtrain._src.core.tree import is_key
-from jtrain._src.microbatch.control import control
+from jtrain._src.microbatch.control import Control
 from jtrain._src.microbatch.cuts import Cut
 from jtrain._src.microbatch.graph import Op, Value, flatten
 from jtrain._src.microbatch.partition import Partition, Settings
@@ -50,14 +50,15 @@ def cuts_of(op, factor):
 
 def in_pieces(op, way, operands):
     """Runs one operation in one way. Three pieces divide few of the axes."""
-    parts = Partition(Settings(0, (), 0, control), nested=False)
+    parts = Partition(Settings(0, (), 3, Control()), nested=False)
     inputs = [parts.native(value) for value in op.inputs]
     for slot in parts.emit(op, way).outputs:
         parts.join(slot)
     program = parts.program(inputs, [parts.get(value, None) for value in op.outputs])
     schedule = Scheduler(program).schedule(np.inf)
     assert len(schedule.loops) == 1
-    return run(schedule, 3, Devices(), *operands)
+    with jax.numpy_dtype_promotion("strict"):
+        return run(schedule, 3, Devices(), *operands)
 
 
 def signature(op):

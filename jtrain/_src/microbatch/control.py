@@ -5,7 +5,6 @@ If the body does need one, as batch norm in scanned layers does, the body is wri
 the loops over pieces can end in its middle. A `while` cannot be written out, and runs whole.
 """
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -23,11 +22,20 @@ from jtrain._src.microbatch.cuts import Cut, Fold, Form, Piece, typed_as
 from jtrain._src.microbatch.graph import Op, Value, flatten, scan_layout
 from jtrain._src.microbatch.nodes import Kind, Program, Slot
 from jtrain._src.microbatch.partition import NeedsJoin, Partition, Settings
-from jtrain._src.microbatch.rules.factor import Way
+from jtrain._src.microbatch.rules import RULES
+from jtrain._src.microbatch.rules.factor import ITERATING, Way
 from jtrain._src.microbatch.shards import Layout, Shard, along_first, plain, scattered
 
-# A scan is not unrolled to more equations than this.
+# All of a function's scans together are not written out to more equations than this.
 _MOST_EQUATIONS = 20_000
+# Each regrouping at least halves an axis's rows, so few functions can ask for more.
+_MOST_REGROUPINGS = 32
+# These end soon, and do no harm, whatever their operands hold.
+_HARMLESS = (RULES.keys() - ITERATING) | {
+    *("scan", "cond", "remat2"),
+    *("axis_index", "empty2", "platform_index", "zeros_like"),
+    *("ragged_dot_general", "rng_bit_generator", "rng_uniform"),
+}
 
 
 class _Unit(NamedTuple):
@@ -54,25 +62,88 @@ class _Body:
         return self.partition.program(self.inputs, outputs)
 
 
-def control(outer: Partition, op: Op) -> bool:
-    """Partitions an operation that has a body, and says whether it did."""
-    if op.name not in _UNITS or op.params.get("branches_platforms"):
-        return False
-    forms = [_form(outer, value) for value in op.inputs]
-    if not outer.nested and not any(isinstance(form, Cut) for form in forms):
-        return False
-    if not op.effectful:
-        with contextlib.suppress(NeedsJoin):
-            _emit(outer, op, _UNITS[op.name](outer.settings, op, forms))
+class Control:
+    """Partitions the operations of one function that have a body."""
+
+    def __init__(self) -> None:
+        self._allowance = _MOST_EQUATIONS  # What may still be written out.
+        # A body is partitioned again whenever the one around it is, and for each step written out.
+        self._units: dict[tuple[Any, ...], _Unit | int] = {}
+
+    def __call__(self, outer: Partition, op: Op) -> bool:
+        """Partitions an operation if it has a body, and says whether it did."""
+        if op.name not in _UNITS or op.params.get("branches_platforms"):
+            return False
+        forms = [_form(outer, value) for value in op.inputs]
+        if not outer.nested and not any(isinstance(form, Cut) for form in forms):
+            return False
+        key = op.eqn, *forms
+        if key not in self._units:
+            self._units[key] = _unit(outer.settings, op, forms)
+        unit = self._units[key]
+        if isinstance(unit, _Unit):
+            _emit(outer, op, unit)
             return True
-    if outer.nested:
-        raise NeedsJoin
-    results = _WRITERS[op.name](outer, op) if op.name in _WRITERS else None
-    for value, result in zip(op.outputs, results or (), strict=False):
-        outer.alias(value, result)
-        if result in outer.stacks:
-            outer.stacks[value] = outer.stacks[result]
-    return results is not None
+        if outer.nested:
+            raise NeedsJoin(unit)
+        results = self._write_out(outer, op) if unit <= self._allowance else None
+        for value, result in zip(op.outputs, results or (), strict=False):
+            outer.alias(value, result)
+            if result in outer.stacks:
+                outer.stacks[value] = outer.stacks[result]
+        return results is not None
+
+    def _write_out(self, outer: Partition, op: Op) -> list[Value] | None:
+        match op.name:
+            case "scan":
+                return self._unroll(outer, op)
+            case "cond":
+                return _all_branches(outer, op)
+            case "remat2":
+                return outer.splice(flatten(op.params["jaxpr"], op.inputs))
+        return None
+
+    def _unroll(self, outer: Partition, op: Op) -> list[Value] | None:
+        consts, carries = scan_layout(op)
+        length, xs = op.params["length"], op.inputs[consts + carries :]
+        if not length or any(cut.axis == 0 for x in xs for cut in outer.cuts(x)[:1]):
+            return None
+
+        def element(x: Value, i: int) -> Value:
+            if x in outer.stacks:
+                return outer.stacks[x][i]
+            return outer.apply(lambda x: lax.index_in_dim(x, i, keepdims=False), [x], op)[0]
+
+        # The steps get equal allowances for the loops inside them, so that all are treated alike.
+        each, left = divmod(self._allowance - length * _size(op), length)
+        carry, steps = op.inputs[consts : consts + carries], {}
+        for i in range(length)[:: -1 if op.params["reverse"] else 1]:
+            operands = [*op.inputs[:consts], *carry, *(element(x, i) for x in xs)]
+            self._allowance = each
+            results = outer.splice(flatten(op.params["jaxpr"], operands))
+            left += self._allowance
+            carry, steps[i] = results[:carries], results[carries:]
+        self._allowance = left
+        ys = []
+        for parts in zip(*(steps[i] for i in range(length)), strict=True):
+            ys += outer.apply(lambda *parts: jnp.stack(parts), parts, op)
+            outer.stacks[ys[-1]] = list(parts)
+        return carry + ys
+
+
+def _unit(settings: Settings, op: Op, forms: list[Form]) -> _Unit | int:
+    """Returns how an operation runs on a piece, or else the least equations to write it out."""
+    inside = 0
+    if not op.effectful:
+        try:
+            return _UNITS[op.name](settings, op, forms)
+        except NeedsJoin as join:
+            inside = join.equations
+    return op.params["length"] * (_size(op) + inside) if op.name == "scan" else inside
+
+
+def _size(scan: Op) -> int:
+    return sum(1 for _ in equations(scan.params["jaxpr"].jaxpr))
 
 
 def _form(outer: Partition, value: Value) -> Form:
@@ -131,7 +202,7 @@ def _settle(
 ) -> tuple[list[Form], Program]:
     """Finds forms for a body's inputs such that its carries come out as they went in."""
     forms = list(forms)
-    while True:
+    for _ in range(len(forms) + 1):  # Each round but the last gives one more input a form.
         body = _Body(settings, jaxpr, forms)
         results, new = body.results(), list(forms)
         new[carries] = [old or result for old, result in zip(forms[carries], results, strict=False)]
@@ -141,6 +212,7 @@ def _settle(
             if new == forms:
                 return forms, program
         forms = new
+    raise AssertionError("The forms of a loop's carries did not settle.")
 
 
 def _shifted(forms: Sequence[Form], by: int) -> list[Form]:
@@ -157,7 +229,7 @@ def _scan(settings: Settings, op: Op, forms: list[Form]) -> _Unit:
     results = [slot.form for slot in body.outputs]
     inputs = inner[:first] + _shifted(inner[first:], 1)
     outputs = results[:carries] + _shifted(results[carries:], 1)
-    return _Unit(Way(inputs, outputs, functools.partial(_run_scan, op, body, None)), [body])
+    return _Unit(Way(inputs, outputs, functools.partial(_run_scan, op, body)), [body])
 
 
 def _map(settings: Settings, op: Op, steps: Cut) -> _Unit:
@@ -168,11 +240,39 @@ def _map(settings: Settings, op: Op, steps: Cut) -> _Unit:
     body = _Body(settings, op.params["jaxpr"], [None] * len(op.inputs))
     program = body.program([None] * len(op.outputs))
     inputs = [None] * consts + [steps] * (len(op.inputs) - consts)
-    run = functools.partial(_run_scan, op, program, steps)
+    run = functools.partial(_run_map, op, program, steps)
     return _Unit(Way(inputs, [steps] * len(op.outputs), run), [program])
 
 
-def _run_scan(op: Op, body: Program, steps: Cut | None, piece: Piece, *args: Any) -> list[Any]:
+def _run_map(op: Op, body: Program, steps: Cut, piece: Piece, *args: Any) -> list[Any]:
+    """Skips the steps that the piece does not own, since a body may loop, branch or call out."""
+    consts, _ = scan_layout(op)
+    if not piece.owns_all(steps):
+        piece, args = _alone(piece, args)
+
+    def run(xs: Any) -> list[Any]:
+        return list(map(plain, body(piece, *args[:consts], *xs)))
+
+    def skip(xs: Any) -> list[Any]:
+        blanks = (
+            (slot.value, jnp.zeros(slot.value.shape, slot.value.dtype)) for slot in body.outputs
+        )
+        return [typed_as(blank, value.aval) for value, blank in blanks]
+
+    def step(_: None, row: Any) -> Any:
+        owned, xs = row
+        return None, run(xs) if piece.owns_all(steps) else lax.cond(owned, run, skip, xs)
+
+    options = {name: op.params[name] for name in ("reverse", "unroll")}
+    return lax.scan(step, None, (piece.owned(steps), args[consts:]), **options)[1]
+
+
+def _alone(piece: Piece, args: Sequence[Any]) -> tuple[Piece, tuple[Any, ...]]:
+    """Prepares for work that devices do different amounts of, so that nothing may cross in it."""
+    return dataclasses.replace(piece, layout=Layout()), tuple(map(plain, args))
+
+
+def _run_scan(op: Op, body: Program, piece: Piece, *args: Any) -> list[Any]:
     consts, carries = scan_layout(op)
 
     def step(carry: Any, xs: Any) -> Any:
@@ -191,7 +291,7 @@ def _run_scan(op: Op, body: Program, steps: Cut | None, piece: Piece, *args: Any
     options = {name: op.params[name] for name in ("reverse", "unroll")}
     start = list(map(plain, args[consts : consts + carries]))
     xs = list(map(scanned, args[consts + carries :]))
-    carry, ys = lax.scan(step, start, xs, None if steps else op.params["length"], **options)
+    carry, ys = lax.scan(step, start, xs, op.params["length"], **options)
     return carry + ys
 
 
@@ -211,11 +311,11 @@ def _while(settings: Settings, op: Op, forms: list[Form]) -> _Unit:
     test = condition.program([flag])
 
     def run(piece: Piece, *args: Any) -> list[Any]:
-        # Devices may take different numbers of turns, so nothing can cross between them.
-        piece, args = dataclasses.replace(piece, layout=Layout()), tuple(map(plain, args))
+        piece, args = _alone(piece, args)
 
         def going(carry: Any) -> Any:
-            return test(piece, *args[:tests], *carry)[0]
+            (flags,) = test(piece, *args[:tests], *carry)
+            return piece.mask(flags, flag, False) if flag else flags
 
         def step(carry: Any) -> Any:
             new = body(piece, *args[tests : tests + consts], *carry)
@@ -259,36 +359,22 @@ def _checkpoint(settings: Settings, op: Op, forms: list[Form]) -> _Unit:
     return _Unit(Way(forms, [slot.form for slot in body.outputs], run), [body])
 
 
-def _unroll(outer: Partition, op: Op) -> list[Value] | None:
-    consts, carries = scan_layout(op)
-    length, xs = op.params["length"], op.inputs[consts + carries :]
-    size = sum(1 for _ in equations(op.params["jaxpr"].jaxpr))
-    along = any(cut.axis == 0 for x in xs for cut in outer.cuts(x)[:1])
-    if along or not 0 < length * size <= _MOST_EQUATIONS:
-        return None
+def _harmless(program: Any) -> bool:
+    return all(
+        op.name in _HARMLESS and all(map(_harmless, _bodies(op))) for op in flatten(program).ops
+    )
 
-    def element(x: Value, i: int) -> Value:
-        if x in outer.stacks:
-            return outer.stacks[x][i]
-        return outer.apply(lambda x: lax.index_in_dim(x, i, keepdims=False), [x], op)[0]
 
-    carry, steps = op.inputs[consts : consts + carries], {}
-    for i in range(length)[:: -1 if op.params["reverse"] else 1]:
-        operands = [*op.inputs[:consts], *carry, *(element(x, i) for x in xs)]
-        results = outer.splice(flatten(op.params["jaxpr"], operands))
-        carry, steps[i] = results[:carries], results[carries:]
-    ys = []
-    for parts in zip(*(steps[i] for i in range(length)), strict=True):
-        ys += outer.apply(lambda *parts: jnp.stack(parts), parts, op)
-        outer.stacks[ys[-1]] = list(parts)
-    return carry + ys
+def _bodies(op: Op) -> list[Any]:
+    if op.name == "cond":
+        return list(op.params["branches"])
+    return [op.params["jaxpr"]] if op.name in ("scan", "remat2") else []
 
 
 def _all_branches(outer: Partition, op: Op) -> list[Value] | None:
     """Computes every branch and selects, unless one that is not taken might act, or never end."""
     branches = op.params["branches"]
-    names = {name for branch in branches for name, _, _ in equations(branch.jaxpr)}
-    if op.effectful or names & {"while", "pure_callback", "ffi_call"}:
+    if op.effectful or not all(map(_harmless, branches)):
         return None
     results = [outer.splice(flatten(branch, op.inputs[1:])) for branch in branches]
 
@@ -311,11 +397,6 @@ _UNITS: dict[str, Callable[[Settings, Op, list[Form]], _Unit]] = {
     "cond": _cond,
     "remat2": _checkpoint,
 }
-_WRITERS: dict[str, Callable[[Partition, Op], list[Value] | None]] = {
-    "scan": _unroll,
-    "cond": _all_branches,
-    "remat2": lambda outer, op: outer.splice(flatten(op.params["jaxpr"], op.inputs)),
-}
 
 
 def partition(jaxpr: core.Jaxpr, axes: Sequence[int | None], small: float, pieces: int) -> Program:
@@ -326,12 +407,19 @@ def partition(jaxpr: core.Jaxpr, axes: Sequence[int | None], small: float, piece
         for axis, shape in zip(axes, shapes, strict=True)
     ]
     lengths = tuple(dict.fromkeys(cut.rows for cut in cuts if cut))
-    while True:
+
+    def attempt(cuts: list[Cut | None], regroups: bool) -> Program:
         graph = flatten(jaxpr)
-        parts = Partition(Settings(small, lengths, pieces, control), nested=False)
+        parts = Partition(Settings(small, lengths, pieces, Control(), regroups), nested=False)
+        inputs = parts.run(graph, cuts)
+        return parts.program(inputs, [parts.get(value, None) for value in graph.outputs])
+
+    for _ in range(_MOST_REGROUPINGS):
         try:
-            inputs = parts.run(graph, cuts)
-            return parts.program(inputs, [parts.get(value, None) for value in graph.outputs])
+            return attempt(cuts, regroups=True)
         except hints.Regroup as regroup:
-            new = [cut and regroup.apply(cut) for cut in cuts]
-            pieces, cuts = (0, cuts) if new == cuts else (pieces, new)
+            regrouped = [cut and regroup.apply(cut) for cut in cuts]
+        if regrouped == cuts:
+            break
+        cuts = regrouped
+    return attempt(cuts, regroups=False)

@@ -37,6 +37,10 @@ class Cut(NamedTuple):
     def windowed(self) -> bool:
         return (self.start, self.stop) != (0, self.rows)
 
+    def is_sliver(self, pieces: int) -> bool:
+        """Says whether the window is narrower than a piece, which is then larger than the whole."""
+        return (self.stop - self.start) * pieces < self.rows
+
     def shift(self, by: int) -> "Cut":
         return self._replace(axis=self.axis + by)
 
@@ -58,7 +62,10 @@ class Cut(NamedTuple):
 
 
 class Fold(enum.Enum):
-    """A value of which each piece holds a share. The shares combine to the whole."""
+    """A value of which each piece holds a share. The shares combine to the whole.
+
+    Shares are held in the dtype of the value's `carrier`, which also has every identity.
+    """
 
     SUM = enum.auto()
     PRODUCT = enum.auto()
@@ -75,6 +82,8 @@ class Fold(enum.Enum):
         """Returns the share that changes nothing."""
         if self is Fold.AND:
             return ~np.zeros((), dtype)
+        if self is Fold.SUM and jnp.issubdtype(dtype, jnp.floating):
+            return np.array(-0.0, dtype)  # Adding 0.0 would change -0.0.
         if self not in (Fold.MAX, Fold.MIN):
             return np.array(self is Fold.PRODUCT, dtype)
         if jnp.issubdtype(dtype, jnp.inexact):
@@ -84,7 +93,12 @@ class Fold(enum.Enum):
 
     def carrier(self, dtype: Any) -> Any:
         """Returns the dtype of the running total."""
-        return wide_dtype(dtype) if jnp.issubdtype(dtype, jnp.inexact) else dtype
+        return carrier(dtype)
+
+
+def carrier(dtype: Any) -> Any:
+    """Returns the dtype of shares and running totals: for floats, at least float32."""
+    return wide_dtype(dtype) if jnp.issubdtype(dtype, jnp.inexact) else dtype
 
 
 _COMBINE: dict[Fold, Any] = {
@@ -106,7 +120,9 @@ class Piece:
     """One of `count` pieces of one device's block of rows.
 
     All pieces have one shape. Where sizes do not divide, neighbours overlap, and the later one
-    owns the rows that they share. Rows that a piece does not own are selected away from folds.
+    owns the rows that they share. A piece also holds rows beyond a window's edge, and rows that
+    fill a device's block. A row that the piece does not own may hold anything, even values that
+    the function never had. So it must count in no total, and keep no loop going.
     """
 
     count: int
@@ -179,12 +195,17 @@ class Piece:
         local = jnp.clip(row - self._first(cut), 0, self.size(cut) - 1)
         return (outer * self.size(cut) + local) * cut.inner + inner, self.owns(cut, row)
 
-    def mask(self, x: jax.Array, cut: Cut, fold: Fold) -> jax.Array:
-        """Replaces the rows that the piece does not own by the fold's identity."""
-        if not cut.windowed and cut.rows % (self.devices * self.count) == 0:
-            return x
-        mine = self.owns(cut, self._grid(cut)[1])
-        return select_along(mine, cut.axis, x, fold.identity(x.dtype))
+    def owns_all(self, cut: Cut) -> bool:
+        """Says whether every piece owns all of the rows that it holds."""
+        return not cut.windowed and cut.rows % (self.devices * self.count) == 0
+
+    def owned(self, cut: Cut) -> jax.Array:
+        """Says, for each element along the piece's cut axis, whether the piece owns it."""
+        return self.owns(cut, self._grid(cut)[1])
+
+    def mask(self, x: jax.Array, cut: Cut, fill: Any) -> jax.Array:
+        """Replaces the rows that the piece does not own."""
+        return x if self.owns_all(cut) else select_along(self.owned(cut), cut.axis, x, fill)
 
     def once(self, x: jax.Array, fold: Fold) -> jax.Array:
         """Turns a whole value into shares: the first piece has all of it."""

@@ -6,14 +6,17 @@ to another in the backward pass, and the gradient of `z.max()` would find no ele
 the maximum. So a decision is pinned: it is computed once, and stored for later loops.
 """
 
-import collections
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
+from jtrain._src.core.extend import core
+from jtrain._src.core.jaxprs import equations
 from jtrain._src.core.tree import is_key
-from jtrain._src.microbatch.graph import Op, Value
+from jtrain._src.microbatch.graph import PLACING, Op, Value
+from jtrain._src.microbatch.rules.basic import ELEMENTWISE
 
 
 def _names(text: str) -> frozenset[str]:
@@ -31,9 +34,14 @@ _PICKING = _names("gather slice dynamic_slice split unstack")
 _EXACT = (
     _MOVING | _RANKING | _PICKING | _names("concatenate stack pad rev select_n max min abs neg")
 )
+# These may rank too, by a function of the user's or across a mapped axis.
+_MAYBE_RANKING = _names("reduce reduce_window pmax pmin")
 # An element can come out of these and still equal what a like operation made of its twin.
-_TRACEABLE = _EXACT | _names("add sub mul div convert_element_type")
-_REACH = 64
+_TRACEABLE = (
+    _EXACT
+    | _names(f"{ELEMENTWISE} {PLACING} optimization_barrier")
+    | _names("tile dynamic_update_slice scatter")
+)
 
 
 def _is_float(value: Value) -> bool:
@@ -42,19 +50,58 @@ def _is_float(value: Value) -> bool:
 
 def constant_of(value: Value) -> np.ndarray | None:
     """Returns the one number that fills an array, if that is known."""
+    dtypes = [value.dtype] if value.nbytes else []
     while value.op and value.op.name in _MOVING | {"convert_element_type"}:
         value = value.op.inputs[0]
-    known = isinstance(value.constant, np.ndarray | np.generic | int | float) and value.size == 1
-    return np.asarray(value.constant).reshape(()) if known else None
+        dtypes.append(value.dtype)
+    if not (isinstance(value.constant, np.ndarray | np.generic | int | float) and value.size == 1):
+        return None
+    number = np.asarray(value.constant).reshape(())
+    for dtype in reversed(dtypes):
+        if np.iscomplexobj(number) and not jnp.issubdtype(dtype, jnp.complexfloating):
+            return None
+        with np.errstate(all="ignore"):
+            cast = number.astype(dtype)
+        if not jnp.issubdtype(dtype, jnp.inexact) and cast != number:
+            return None  # NumPy and XLA may disagree on what is out of range.
+        number = cast
+    return number
 
 
 def untie(op: Op) -> tuple[str, list[Value]] | None:
     """Turns `x == max(x, y)`, from the gradient of `maximum`, into `x >= y`, which has no tie."""
     if op.name == "eq" and (source := op.inputs[1].op) and source.name in ("max", "min"):
         for x, y in (source.inputs, source.inputs[::-1]):
-            if x is op.inputs[0] and _is_float(x):
+            if x is op.inputs[0] and jnp.issubdtype(x.dtype, jnp.floating):
                 return "ge" if source.name == "max" else "le", [x, y]
     return None
+
+
+def _ranks(op: Op) -> bool:
+    """Says whether an operation, or one in its body, may choose elements by their values."""
+    bodies = core.jaxprs_in_params(op.params)
+    names = {op.name, *(name for body in bodies for name, _, _ in equations(body))}
+    return not (names.isdisjoint(_RANKING) and names.isdisjoint(_MAYBE_RANKING))
+
+
+def _source(value: Value) -> Value:
+    while value.op and value.op.name in _MOVING:
+        value = value.op.inputs[0]
+    return value
+
+
+class _Lineage(NamedTuple):
+    """The drifting arrays whose elements can reach a value, as sets with one bit for each array.
+
+    Attributes:
+        ranked: Those from which a maximum or a sort chose.
+        picked: Those from which an index chose.
+        direct: Those that reach it without either.
+    """
+
+    ranked: int = 0
+    picked: int = 0
+    direct: int = 0
 
 
 class Decisions:
@@ -66,8 +113,13 @@ class Decisions:
         self.eager: set[Value] = set()
         self.drifting: set[Value] = set()  # These can differ when they are computed again.
         self._drawn: set[Value] = set()  # These depend on keys, positions and scalars alone.
+        self._lineages: dict[Value, _Lineage] = {}
+        self._numbers: dict[Value, int] = {}  # The place of each array's bit in a lineage.
+        self._arrays: list[Value] = []
+        self._pinned_twins = 0
 
     def watch(self, op: Op) -> None:
+        self._descend(op)
         if all(v in self._drawn or not v.shape or is_key(v) for v in op.inputs):
             self._drawn.update(op.outputs)
         elif op.name not in _EXACT or not self.drifting.isdisjoint(op.inputs):
@@ -75,7 +127,7 @@ class Decisions:
         if self.drifting.isdisjoint(op.inputs) or not self._decides(op):
             return
         # A table of comparisons can be far larger than the two vectors that it compares.
-        sources = [source for v in op.inputs if (source := self._source(v)) in self.drifting]
+        sources = [source for v in op.inputs if (source := _source(v)) in self.drifting]
         pins = min(op.outputs, sources, key=lambda values: sum(v.nbytes for v in values))
         self.pin(op, pins)
 
@@ -84,10 +136,18 @@ class Decisions:
         values = list(values)
         self.pinned.update(values)
         level = max(map(self.level, op.inputs))
-        for twin in self._twins(op):
+        # An operand that was selected from an array can equal one of its elements, its twin.
+        lineage = self._merged(op.inputs)
+        twins = lineage.ranked | (lineage.picked & lineage.direct)
+        if twins:
             self.eager.update(values)
-            if self.level(twin) < level:
-                self.pinned.add(twin)
+        twins &= ~self._pinned_twins
+        while twins:
+            number = twins.bit_length() - 1
+            twins ^= 1 << number
+            if self.level(self._arrays[number]) < level:
+                self.pinned.add(self._arrays[number])
+                self._pinned_twins |= 1 << number
 
     def _decides(self, op: Op) -> bool:
         if op.name in ("convert_element_type", "bitcast_convert_type"):
@@ -117,26 +177,34 @@ class Decisions:
                     return True
         return False
 
-    def _source(self, value: Value) -> Value:
-        while value.op and value.op.name in _MOVING:
-            value = value.op.inputs[0]
-        return value
+    def _descend(self, op: Op) -> None:
+        """Hands the operands' lineages on to the results, so that no search has to go back."""
+        if _ranks(op):
+            lineage = _Lineage(ranked=self._bits(op.inputs))
+        elif op.name in _PICKING:
+            ranked, picked, _ = self._merged(op.inputs)
+            lineage = _Lineage(ranked, picked | self._bits([_source(op.inputs[0])]))
+        elif op.name in _TRACEABLE:
+            lineage = self._merged(op.inputs)
+        else:
+            return
+        self._lineages.update(dict.fromkeys(op.outputs, lineage))
 
-    def _twins(self, op: Op) -> Iterator[Value]:
-        """Yields the arrays from which an operand was selected, so that it can equal an element."""
-        seen: set[tuple[Value, bool]] = set()
-        picked = []
-        queue = collections.deque((value, False) for value in op.inputs)
-        while queue and len(seen) < _REACH:
-            state = value, after_pick = queue.popleft()
-            if state in seen or not _is_float(value):
-                continue
-            seen.add(state)
-            if value.op and value.op.name in _RANKING:
-                yield from self.drifting.intersection(value.op.inputs)
-            elif value.op and value.op.name in _TRACEABLE:
-                picks = value.op.name in _PICKING
-                picked += value.op.inputs[:picks]
-                queue.extend((source, after_pick or picks) for source in value.op.inputs)
-        direct = {self._source(value) for value, after_pick in seen if not after_pick}
-        yield from self.drifting.intersection(direct, map(self._source, picked))
+    def _merged(self, values: Iterable[Value]) -> _Lineage:
+        ranked = picked = direct = 0
+        for value in filter(_is_float, values):
+            lineage = self._lineages.get(value, _Lineage())
+            ranked |= lineage.ranked
+            picked |= lineage.picked
+            direct |= lineage.direct | self._bits([_source(value)])
+        return _Lineage(ranked, picked, direct)
+
+    def _bits(self, values: Iterable[Value]) -> int:
+        """Returns the set of those values that drift."""
+        bits = 0
+        for value in self.drifting.intersection(values):
+            if value not in self._numbers:
+                self._numbers[value] = len(self._arrays)
+                self._arrays.append(value)
+            bits |= 1 << self._numbers[value]
+        return bits

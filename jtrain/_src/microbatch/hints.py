@@ -75,7 +75,7 @@ def seeds(
 
 def regroup(op: Op, factors: Sequence[Factor], cut: Cut, pieces: int) -> None:
     """Raises `Regroup` if a reshape would keep coarser or interleaved rows, enough of them."""
-    if op.name != "reshape" or cut.windowed or not pieces:
+    if op.name != "reshape" or cut.windowed:
         return
     options = []
     for dim in (factor.inputs[0] for factor in factors):

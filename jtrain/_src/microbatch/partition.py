@@ -24,6 +24,7 @@ from jtrain._src.microbatch.nodes import Kind, Node, Program, Slot
 from jtrain._src.microbatch.rules import Factor, factors
 from jtrain._src.microbatch.rules.factor import Run, Way
 from jtrain._src.microbatch.rules.sums import summed
+from jtrain._src.microbatch.rules.widening import carried
 
 _VIEWS = {"transpose", "reshape", "squeeze", "broadcast_in_dim", "copy", "name"}
 # How far back a value is derived: to weigh it against a join, and at all.
@@ -31,7 +32,13 @@ _WEIGHED, _DERIVED = 8, 100
 
 
 class NeedsJoin(Exception):
-    """The body of a loop or a branch cannot run on one piece at a time."""
+    """The body of a loop or a branch cannot run on one piece at a time.
+
+    `equations` is the least that writing out the loops inside it would take.
+    """
+
+    def __init__(self, equations: int = 0) -> None:
+        self.equations = equations
 
 
 class Settings(NamedTuple):
@@ -42,12 +49,14 @@ class Settings(NamedTuple):
         lengths: The lengths of the axes at which cutting starts.
         pieces: The count that the rows should allow.
         control: Handles an operation that has a body, or returns False.
+        regroups: Whether a reshape that parts the rows may ask to start again.
     """
 
     small: float
     lengths: tuple[int, ...]
     pieces: int
     control: Callable[["Partition", Op], bool]
+    regroups: bool = True
 
 
 class Partition:
@@ -172,12 +181,14 @@ class Partition:
         self.add(Node(Kind.TAKE, [self.get(value, None)], run), [value], [cut])
 
     def _shares(self, value: Value, fold: Fold) -> Slot:
-        if constant_of(value) == fold.identity(value.dtype):
-            fill = fold.identity(value.dtype)
+        constant, dtype = constant_of(value), fold.carrier(value.dtype)
+        if constant is not None and constant.astype(dtype) == fold.identity(dtype):
+            fill = constant.astype(dtype)
             run: Run = lambda _: [typed_as(lax.full(value.shape, fill), value.aval)]  # noqa: E731
             node = Node(Kind.PIECE, [], run)
         else:
-            node = Node(Kind.PIECE, [self.get(value, None)], lambda at, x: [at.once(x, fold)])
+            whole = self.get(value, None)
+            node = Node(Kind.PIECE, [whole], lambda piece, x: [piece.once(carried(x), fold)])
         return self.add(node, [value], [fold]).outputs[0]
 
     def _has_piece(self, value: Value) -> bool:
@@ -218,6 +229,8 @@ class Partition:
         best: tuple[float, Way | None] = self._cost(value, None), None
         op, free = value.op, value in self._unpaid
         if op is None or not depth or not (best[0] or free):
+            return best
+        if cut.is_sliver(self.settings.pieces) and best[0] < math.inf:
             return best
         if value in self.decisions.pinned and (not free or len(self.slots[value]) > 1):
             return best
@@ -262,8 +275,9 @@ class Partition:
         chain = max((self._chain.get(v, 0) for v in op.inputs), default=0) + joined + made
         given = [(i, cut) for i, value in enumerate(op.inputs) for cut in self.cuts(value)]
         ways = list(hints.ways(op, self.factors(op), given))
-        if given and not ways:
+        if given and not ways and self.settings.regroups:
             hints.regroup(op, self.factors(op), given[0][1], self.settings.pieces)
+        ways = [way for way in ways if not self._inflates(op, way)]
         # In a deep network every layer is small beside the whole, but not all of them together.
         sizeable = bool(ways) and joined + made > self.settings.small / 16
         small = chain <= self.settings.small and not (
@@ -282,6 +296,13 @@ class Partition:
         if given and not self.nested and (way is None or isinstance(way.outputs[0], Fold)):
             self.hints.update(hints.passed_on(op, ways, self.settings.lengths))
         return None
+
+    def _inflates(self, op: Op, way: Way) -> bool:
+        """Says whether a way makes a sliver grow, as padding one row to the whole batch would."""
+        cut, operands = way.outputs[0], zip(op.inputs, way.inputs, strict=True)
+        if not (isinstance(cut, Cut) and cut.is_sliver(self.settings.pieces)):
+            return False
+        return all(op.outputs[0].size > v.size for v, form in operands if isinstance(form, Cut))
 
     def _choose(self, op: Op, ways: list[Way], given: bool, small: bool) -> Way | None:
         if not ways and not small:

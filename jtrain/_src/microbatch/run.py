@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 from jtrain._src.core.collectives import axis_index, psum
 from jtrain._src.core.tree import is_key
 from jtrain._src.microbatch.cuts import Cut, Fold, Piece, from_blocks, to_blocks, typed_as
-from jtrain._src.microbatch.nodes import Kind, Slot, evaluate, read
+from jtrain._src.microbatch.nodes import Kind, Node, Slot, evaluate, read
 from jtrain._src.microbatch.schedule import Loop, Schedule
 from jtrain._src.microbatch.shards import Layout, Shard, as_spec, block_shape, names_of, scattered
 
@@ -72,8 +72,8 @@ def run(schedule: Schedule, count: int, devices: Devices, *args: Any) -> list[An
 
 def _pass(loop: Loop, count: int, devices: Devices, env: dict[Slot, Any], clock: Any) -> Any:
     """Runs one loop on each device's block. In `env`, a cut slot stands for its stored blocks."""
-    takes = {node.outputs[0]: node.inputs[0] for node in loop.nodes if node.kind is Kind.TAKE}
-    inputs = (slot for node in loop.nodes if node.kind is not Kind.TAKE for slot in node.inputs)
+    takes = {n.outputs[0]: n.inputs[0] for n in loop.nodes if _reads_blocks(n, devices.size)}
+    inputs = (s for n in loop.nodes if not _reads_blocks(n, devices.size) for s in n.inputs)
     whole = list(dict.fromkeys(slot for slot in inputs if slot.form is None))
     cut, results, first = [*takes, *loop.loads], loop.results, devices.piece(count)
     parts = {slot: first.parts(slot.value, slot.form) for slot in [*whole, *results]}
@@ -106,6 +106,17 @@ def _pass(loop: Loop, count: int, devices: Devices, env: dict[Slot, Any], clock:
     return clock
 
 
+def _reads_blocks(node: Node, devices: int) -> bool:
+    """Says whether a node takes its piece from the device's block, and not from the whole value.
+
+    The blocks of a window are a padded copy. That pays only if they share out most of the rows.
+    """
+    if node.kind is not Kind.TAKE:
+        return False
+    cut = node.outputs[0].cut
+    return not cut.windowed or (devices > 1 and not cut.is_sliver(devices))
+
+
 def _loop(
     loop: Loop, first: Piece, clock: Any, whole: dict[Slot, Any], blocks: dict[Slot, Any]
 ) -> tuple[jax.Array, list[jax.Array]]:
@@ -115,7 +126,8 @@ def _loop(
     loop therefore hands on a number that XLA cannot foresee, the clock, and the next fills its
     buffers with it. A block that is written over is read one turn ahead, or XLA would copy it.
     """
-    nodes, over = [node for node in loop.nodes if node.kind is not Kind.TAKE], loop.overwritten
+    nodes = [node for node in loop.nodes if not _reads_blocks(node, first.devices)]
+    over = loop.overwritten
 
     def ahead(piece: Piece, totals: Sequence[Any]) -> list[Any]:
         found = dict(zip(loop.results, totals, strict=True))
@@ -155,7 +167,7 @@ def _add(piece: Piece, slot: Slot, total: jax.Array, x: jax.Array) -> jax.Array:
         return piece.put(total, x, slot.form)
     assert slot.form is not None
     (block,) = jax.tree.leaves(scattered(x, piece.parts(slot.value, slot.form)))
-    return slot.form.combine(total, block.astype(total.dtype))
+    return slot.form.combine(total, block)
 
 
 def _finish(slot: Slot, total: jax.Array) -> jax.Array:

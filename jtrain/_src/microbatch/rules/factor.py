@@ -5,8 +5,19 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
+from jtrain._src.core.tree import is_key
 from jtrain._src.microbatch.cuts import Cut, Fold, Form, Piece
 from jtrain._src.microbatch.graph import Op
+from jtrain._src.microbatch.rules.widening import widened
+
+# These repeat until their values converge, and some never end on an infinity. All end on ones.
+ITERATING = {
+    *("igamma", "igammac", "igamma_grad_a", "regularized_incomplete_beta"),
+    *("random_gamma", "random_gamma_grad", "random_poisson"),
+    *("eig", "eigh", "schur", "svd"),
+}
 
 
 class Dim(NamedTuple):
@@ -102,11 +113,17 @@ class Factor(NamedTuple):
     def _run(
         self, op: Op, cut: Cut, inputs: list[Form], outputs: list[Form], piece: Piece, *args: Any
     ) -> Sequence[Any]:
-        if isinstance(fold := outputs[0], Fold):
-            args = tuple(
-                piece.mask(x, form, fold) if isinstance(form, Cut) else x
+        def masked(fill: Callable[[Any], Any]) -> tuple[Any, ...]:
+            return tuple(
+                piece.mask(x, form, fill(x.dtype)) if isinstance(form, Cut) and not is_key(x) else x
                 for x, form in zip(args, inputs, strict=True)
             )
+
+        if isinstance(fold := outputs[0], Fold):
+            op, args = widened(op, args)
+            args = masked(fold.identity)
+        elif op.name in ITERATING:
+            args = masked(lambda dtype: np.ones((), dtype))
         shapes = [piece.shape(v.shape, form) for v, form in zip(op.outputs, outputs, strict=True)]
         return self.run(Part(op, cut, piece, shapes), *args)
 

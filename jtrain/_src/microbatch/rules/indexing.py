@@ -13,8 +13,8 @@ import numpy as np
 from jax import lax
 
 from jtrain._src.microbatch.cuts import Fold, select_along
-from jtrain._src.microbatch.discrete import constant_of
-from jtrain._src.microbatch.graph import Op, Value
+from jtrain._src.microbatch.graph import Op
+from jtrain._src.microbatch.rules.counting import counting
 from jtrain._src.microbatch.rules.factor import Dim, Factor, Part, Rule, other_axes, replaced, table
 
 _CLIP, _DROP = lax.GatherScatterMode.CLIP, lax.GatherScatterMode.FILL_OR_DROP
@@ -28,9 +28,17 @@ _SCATTER_FOLDS = {
 }
 
 
+def _int32(index: Any) -> Any:
+    """Converts indices of any integer type. One that is out of bounds stays so."""
+    own, wanted = jnp.iinfo(index.dtype), np.iinfo(np.int32)
+    if own.min < wanted.min or own.max > wanted.max:
+        low, high = max(own.min, wanted.min), min(own.max, wanted.max)
+        index = lax.clamp(np.array(low, index.dtype), index, np.array(high, index.dtype))
+    return lax.convert_element_type(index, np.int32)
+
+
 def _clamp(index: Any, last: int) -> Any:
-    """Clamps in the index's own type, which may be narrower or wider than the result's."""
-    return jnp.clip(index, 0, min(last, jnp.iinfo(index.dtype).max)).astype(np.int32)
+    return jnp.clip(_int32(index), 0, last)
 
 
 def _dynamic_slice(op: Op) -> Iterator[Factor]:
@@ -44,7 +52,7 @@ def _dynamic_slice(op: Op) -> Iterator[Factor]:
         wanted = _clamp(starts[axis], shape[axis] - sizes[axis]) + lax.iota(np.int32, sizes[axis])
         local, mine = part.piece.find(part.cut, wanted)
         x = jnp.take(across(axis, part, x, *starts)[0], local, axis, mode="clip")
-        return [select_along(mine, axis, x, np.zeros((), x.dtype))]
+        return [select_along(mine, axis, x, Fold.SUM.identity(x.dtype))]
 
     for axis, length in enumerate(shape):
         inputs = [Dim(axis), *[None] * len(shape)]
@@ -78,48 +86,16 @@ def _locate(part: Part, wanted: Any, length: int) -> tuple[Any, Any, Any]:
         elements that were wanted.
     """
     nearest = _clamp(wanted, length - 1)
-    return *part.piece.find(part.cut, nearest), nearest.astype(wanted.dtype) == wanted
+    return *part.piece.find(part.cut, nearest), nearest == _int32(wanted)
 
 
 def _with_column(indices: Any, column: int, values: Any) -> Any:
     here = lax.broadcasted_iota(np.int32, indices.shape, indices.ndim - 1) == column
-    return jnp.where(here, values[..., None], indices)
-
-
-def _counting(indices: Value, column: int) -> int | None:
-    """Returns the axis along which a column of indices is an `arange`, if it is one."""
-    op = indices.op
-    if op and op.name == "concatenate" and op.params["dimension"] == len(indices.shape) - 1:
-        return _iota_axis(op.inputs[column]) if len(op.inputs) == indices.shape[-1] else None
-    axis = _iota_axis(indices)
-    return None if axis == len(indices.shape) - 1 else axis
-
-
-def _iota_axis(value: Value) -> int | None:
-    op = value.op
-    if op is None or not jnp.issubdtype(value.dtype, jnp.integer) or value.dtype.itemsize < 4:
-        return None
-    if op.name == "iota":
-        return op.params["dimension"]
-    if op.name == "select_n" and (test := op.inputs[0].op) and test.name == "lt":
-        wraps = test.inputs[0] is op.inputs[1] and constant_of(test.inputs[1]) == 0
-        return _iota_axis(op.inputs[1]) if wraps else None  # JAX wraps negative indices so.
-    if op.name in ("add", "mul"):  # As in `axis_index` under `vmap`.
-        rest = [v for v in op.inputs if constant_of(v) != (op.name == "mul")]
-        return _iota_axis(rest[0]) if [v.shape for v in rest] == [value.shape] else None
-    if op.name not in ("broadcast_in_dim", "convert_element_type"):
-        return None
-    axis = _iota_axis(op.inputs[0])
-    if axis is None or op.name == "convert_element_type":
-        return axis
-    place = op.params["broadcast_dimensions"][axis]
-    return place if value.shape[place] == op.inputs[0].shape[axis] else None
+    return jnp.where(here, values[..., None], _int32(indices))
 
 
 def _renumbered(column: int, axis: int, indices: Any) -> Any:
-    return _with_column(
-        indices, column, lax.broadcasted_iota(indices.dtype, indices.shape[:-1], axis)
-    )
+    return _with_column(indices, column, lax.broadcasted_iota(np.int32, indices.shape[:-1], axis))
 
 
 def _gather(op: Op) -> Iterator[Factor]:
@@ -140,7 +116,7 @@ def _gather(op: Op) -> Iterator[Factor]:
         local = jnp.where(hit, local, part.extent) if op.params["mode"] == _DROP else local
         (found,) = part.op.bind(x, _with_column(indices, column, local), **_UNORDERED)
         mine = lax.broadcast_in_dim(mine, found.shape, lookups)
-        return [jnp.where(mine, found, np.zeros((), found.dtype))]
+        return [jnp.where(mine, found, Fold.SUM.identity(found.dtype))]
 
     def look_up(part: Part, x: Any, indices: Any) -> list[Any]:
         return part.op.bind(x, indices, **_UNORDERED)
@@ -150,11 +126,10 @@ def _gather(op: Op) -> Iterator[Factor]:
 
     # In `x[arange(n), labels]`, each row reads from itself.
     for column, source_axis in enumerate(numbers.start_index_map):
-        own = _counting(op.inputs[1], column)
-        if own is not None and (sizes[source_axis], shape[source_axis]) == (
-            1,
-            op.inputs[1].shape[own],
-        ):
+        own = counting(op.inputs[1], column)
+        if own is None or own in paired:
+            continue
+        if (sizes[source_axis], shape[source_axis]) == (1, op.inputs[1].shape[own]):
             run = functools.partial(in_step, column, own)
             yield Factor([Dim(source_axis), Dim(own)], [Dim(lookups[own])], run)
     for axis, place in enumerate(lookups):
@@ -193,8 +168,10 @@ def _scatter(op: Op) -> Iterator[Factor]:
         return write(part, x, _renumbered(column, axis, indices), update)
 
     for column, axis in enumerate(targets):
-        own = _counting(op.inputs[1], column)
-        if own is not None and (widths.get(axis, 1), shape[axis]) == (1, op.inputs[1].shape[own]):
+        own = counting(op.inputs[1], column)
+        if own is None or own in paired:
+            continue
+        if (widths.get(axis, 1), shape[axis]) == (1, op.inputs[1].shape[own]):
             run = functools.partial(in_step, column, own)
             yield Factor([Dim(axis), Dim(own), Dim(lookups[own])], [Dim(axis)], run)
     for axis, source in enumerate(lookups):

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -24,6 +24,11 @@ from jtrain._src.microbatch.rules.factor import (
     reshaped,
     table,
 )
+
+
+def _ints(numbers: Iterable[Any]) -> tuple[int, ...]:
+    """Parameters may hold NumPy's integers, whose dtype would spread to the positions of rows."""
+    return tuple(map(int, numbers))
 
 
 def _broadcast(op: Op) -> Iterator[Factor]:
@@ -73,7 +78,7 @@ def _reshape(op: Op) -> Iterator[Factor]:
 
 
 def _tile(op: Op) -> Iterator[Factor]:
-    return (Factor([Dim(i)], [Dim(i, times)]) for i, times in enumerate(op.params["reps"]))
+    return (Factor([Dim(i)], [Dim(i, n)]) for i, n in enumerate(_ints(op.params["reps"])))
 
 
 def _stack(op: Op) -> Iterator[Factor]:
@@ -112,7 +117,7 @@ def _concatenate(op: Op) -> Iterator[Factor]:
 
 def _split(op: Op) -> Iterator[Factor]:
     axis = op.params["axis"]
-    blocks, joined, windows = _sections(axis, [int(n) for n in op.params["sizes"]])
+    blocks, joined, windows = _sections(axis, list(_ints(op.params["sizes"])))
 
     def by_blocks(part: Part, x: Any) -> list[Any]:
         return part.op.bind(x, sizes=tuple(shape[axis] for shape in part.shapes))
@@ -123,8 +128,8 @@ def _split(op: Op) -> Iterator[Factor]:
 
 
 def _slice(op: Op) -> Iterator[Factor]:
-    starts, stops = op.params["start_indices"], op.params["limit_indices"]
-    steps = op.params["strides"] or (1,) * len(starts)
+    starts, stops = _ints(op.params["start_indices"]), _ints(op.params["limit_indices"])
+    steps = _ints(op.params["strides"] or (1,) * len(starts))
 
     def span(axis: int, start: int, stop: int, step: int, part: Part, x: Any) -> list[Any]:
         """The bounds are in units of the factor."""
@@ -136,10 +141,10 @@ def _slice(op: Op) -> Iterator[Factor]:
         )
 
     def pick(axis: int, part: Part, x: Any) -> list[Any]:
-        wanted = np.arange(starts[axis], stops[axis], steps[axis], dtype=np.int32)
-        local, mine = part.piece.find(part.cut, jnp.asarray(wanted))
+        wanted = starts[axis] + steps[axis] * lax.iota(np.int32, op.outputs[0].shape[axis])
+        local, mine = part.piece.find(part.cut, wanted)
         x = jnp.take(span(axis, 0, 1, 1, part, x)[0], local, axis, mode="clip")
-        return [select_along(mine, axis, x, np.zeros((), x.dtype))]
+        return [select_along(mine, axis, x, Fold.SUM.identity(x.dtype))]
 
     for axis, length in enumerate(op.inputs[0].shape):
         start, stop, kept = starts[axis], stops[axis], op.outputs[0].shape[axis]
@@ -155,7 +160,7 @@ def _slice(op: Op) -> Iterator[Factor]:
 
 
 def _pad(op: Op) -> Iterator[Factor]:
-    config = op.params["padding_config"]
+    config = tuple(map(_ints, op.params["padding_config"]))
 
     def by_blocks(axis: int, low: int, high: int, part: Part, x: Any, fill: Any) -> list[Any]:
         sides = low * part.extent, high * part.extent, 0
