@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import scipy
-from finetuning import dense, fit, held_out, layer_norm, parser, published
+from finetuning import dense, fit, held_out, layer_norm, parser, published, read_text
 
 import jtrain as jt
 
@@ -76,7 +76,7 @@ def docstring_pairs() -> list[tuple[str, str]]:
 
 def read_pairs(path: Path) -> list[tuple[str, str]]:
     pairs = []
-    for number, line in enumerate(path.read_text("utf-8-sig").split("\n"), 1):
+    for number, line in enumerate(read_text(path).split("\n"), 1):
         query, tab, passage = line.partition("\t")
         if line.strip() and not tab:
             raise SystemExit(f"Line {number} of {path} has no tab between a query and a passage.")
@@ -96,8 +96,8 @@ def main(*args: str) -> tuple[float, float]:
     defaults = {"steps": 10, "batch": 256, "tokens": 64, "held_out": 512, "rate": 1e-4}
     defaults |= {"model": MODEL, "memory": 1024, "checkpoint": "runs/contrastive_minilm"}
     options = parser(__doc__, **defaults).parse_args(args or None)
-    params, tokenizer = load(options.model)
     pairs = read_pairs(options.text) if options.text else docstring_pairs()
+    params, tokenizer = load(options.model)
     train, test = held_out(tokenized(pairs, tokenizer, options.tokens), options)
 
     optimizer, memory = optax.adamw(options.rate), options.memory * 2**20

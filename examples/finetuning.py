@@ -36,6 +36,18 @@ def parser(doc: str, **defaults: Any) -> argparse.ArgumentParser:
     return options
 
 
+def read_text(path: Path) -> str:
+    try:
+        text = path.read_text("utf-8-sig")
+    except OSError as error:
+        raise SystemExit(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise SystemExit(f"{path} is not in UTF-8: {error}. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise SystemExit(f"{path} holds zero bytes, as UTF-16 does. Save it as UTF-8.")
+    return text
+
+
 def published(model: str) -> tuple[dict[str, np.ndarray], Tokenizer]:
     """Returns a model's weights by name, and its tokenizer."""
     weights, tokenizer = (

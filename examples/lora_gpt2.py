@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from finetuning import dense, fit, held_out, layer_norm, parser, published
+from finetuning import dense, fit, held_out, layer_norm, parser, published, read_text
 
 import jtrain as jt
 
@@ -69,10 +69,10 @@ def main(*args: str) -> tuple[float, float]:
     defaults = {"steps": 30, "batch": 16, "tokens": 128, "held_out": 32, "rate": 2e-3}
     defaults |= {"model": MODEL, "memory": 512, "checkpoint": "runs/lora_gpt2"}
     options = parser(__doc__, **defaults).parse_args(args or None)
-    params, tokenizer = load(options.model)
     # The reference repeats itself from topic to topic, so each paragraph is taken once.
     reference = "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
-    text = options.text.read_text("utf-8-sig") if options.text else reference
+    text = read_text(options.text) if options.text else reference
+    params, tokenizer = load(options.model)
     train, test = held_out(packed(text, tokenizer, options.tokens), options)
 
     optimizer, memory = optax.adamw(options.rate), options.memory * 2**20

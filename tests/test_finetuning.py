@@ -81,3 +81,15 @@ def test_a_short_contrastive_run_on_a_users_file_raises_the_recall_and_resumes(t
     assert after > before
     assert contrastive_minilm.main(*options) == (before, after)
     assert "6/6" in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("example", [lora_gpt2, contrastive_minilm])
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("café\tthé", "cp1252"), ("a\tb", "utf-16"), ("a\tb", "utf-16-le")]
+)
+def test_text_in_another_encoding_is_refused_before_the_model_loads(
+    tmp_path, example, text, encoding
+):
+    (tmp_path / "mine.txt").write_text(text, encoding)
+    with pytest.raises(SystemExit, match=r"mine\.txt .*UTF-8"):
+        example.main("--text", str(tmp_path / "mine.txt"), "--model", str(tmp_path))

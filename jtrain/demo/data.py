@@ -9,6 +9,11 @@ import numpy as np
 
 from jtrain.demo import files
 
+# Two samples of one kind of image differ far less, and pixels up to 16 beside those up to 1 more.
+_MOST_SCALE_RATIO = 8
+# So many images cover the range of their kind, to within a margin and apart from rare pixels.
+_ENOUGH_IMAGES, _MARGIN, _RARE = 100, 0.1, 0.1
+
 
 class Data(NamedTuple):
     """Pairs of float32 NHWC images and int32 labels, and a checksum of the training pair."""
@@ -39,10 +44,6 @@ def _digits() -> list[np.ndarray]:
 def _prepare(
     x_train: np.ndarray, y_train: np.ndarray, x_test: np.ndarray, y_test: np.ndarray
 ) -> Data:
-    if (x_train.dtype.kind == "f") != (x_test.dtype.kind == "f"):
-        peaks = sorted(float(np.max(x, initial=0)) for x in (x_train, x_test))
-        if peaks[1] > 10 * peaks[0]:
-            raise ValueError("the training and test images are on different scales.")
     x_train, x_test = _images("training", x_train), _images("test", x_test)
     y_train, y_test = _labels("training", y_train, x_train), _labels("test", y_test, x_test)
     if x_train.shape[1:] != x_test.shape[1:]:
@@ -50,6 +51,7 @@ def _prepare(
             f"the training images have shape {x_train.shape[1:]}, but the test images "
             f"{x_test.shape[1:]}."
         )
+    _check_scales(x_train, x_test)
     classes = np.unique(y_train)
     if len(unknown := np.setdiff1d(y_test, classes)):
         raise ValueError(f"the test label {unknown[0]} is not among the training labels.")
@@ -58,6 +60,26 @@ def _prepare(
     mean, std = float(x_train.mean(dtype=float)), float(x_train.std(dtype=float)) or 1.0
     train, test = ((x_train - mean) / std, y_train), ((x_test - mean) / std, y_test)
     return Data(train, test, len(classes), checksum)
+
+
+def _check_scales(train: np.ndarray, test: np.ndarray) -> None:
+    """Raises if only one of the two was divided by 255, centred or standardised."""
+
+    def size(x: np.ndarray) -> float:
+        return float(np.abs(x).mean(dtype=float))
+
+    def exceeds(x: np.ndarray, other: np.ndarray) -> bool:
+        if size(x) > _MOST_SCALE_RATIO * size(other) > 0:
+            return True
+        margin = _MARGIN * np.ptp(other)
+        outside = (x < other.min() - margin) | (x > other.max() + margin)
+        return len(other) >= _ENOUGH_IMAGES and outside.mean() > _RARE
+
+    if exceeds(train, test) or exceeds(test, train):
+        raise ValueError(
+            f"the training images run from {train.min():g} to {train.max():g} and the test images "
+            f"from {test.min():g} to {test.max():g}, on different scales. Prepare both alike."
+        )
 
 
 def _images(part: str, x: np.ndarray) -> np.ndarray:

@@ -174,7 +174,9 @@ def test_a_billion_examples_resume_at_once_in_little_memory():
 
 def test_memory_maps_are_not_copied(tmp_path):
     mapped = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (4, 2))
-    assert np.shares_memory(jt.DistributedDataset({"x": mapped})[1]["x"], mapped)
+    dataset = jt.DistributedDataset({"x": mapped})
+    mapped[1] = 7
+    assert dataset[1]["x"].tolist() == [7, 7]
 
 
 def test_a_worker_without_real_rows_still_yields_the_shape():

@@ -3,6 +3,7 @@
 import collections
 import gc
 import os
+import random
 import signal
 import threading
 
@@ -167,3 +168,43 @@ def test_values_that_would_change_on_the_way_in_are_refused(x, message):
     ):
         with pytest.raises(ValueError, match=r"\['x'\] " + message):
             call()
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize("options", [{"prefetch": 2}, {"workers": 1}])
+def test_threads_and_workers_have_the_callers_configuration_of_jax(options):
+    def transform(x, rng):
+        import jax
+
+        return jax.random.uniform(jax.random.key(int(x)))
+
+    offset = jax.config.jax_random_seed_offset
+    jax.config.update("jax_random_seed_offset", 3)
+    try:
+        with jax.default_prng_impl("rbg"), jax.enable_x64(), jax.threefry_partitionable(False):
+            want = [transform(x, None).item() for x in range(3)]
+            batches = jt.DistributedDataset(np.arange(3)).batches(2, transform=transform, **options)
+            assert real(batches) == want
+            loader = (transform(x, None)[None] for x in range(3))
+            assert real(jt.stream(loader, prefetch=1)) == want
+    finally:
+        jax.config.update("jax_random_seed_offset", offset)
+
+
+def check_own_generator(generator, draw):
+    idle = table(4, lambda i: i if generator else None)
+    assert real(jt.DistributedDataset(idle).batches(2, workers=1)) == [0, 1, 2, 3]
+    dataset = jt.DistributedDataset(table(4, lambda i: draw(generator)))
+    with pytest.raises(ValueError, match=r"generator of its own.*workers=0"):
+        next(iter(dataset.batches(2, workers=1)))
+    assert len(set(real(dataset.batches(2)))) == 4
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_workers_refuse_to_repeat_the_numbers_of_a_sources_own_generator(make):
+    check_own_generator(make(0), lambda generator: generator.random())
+
+
+@pytest.mark.pytorch
+def test_workers_refuse_to_repeat_the_numbers_of_pytorchs_generator(torch):
+    check_own_generator(torch.Generator(), lambda own: torch.rand((), generator=own).item())

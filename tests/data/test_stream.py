@@ -1,7 +1,9 @@
 import gc
 import itertools
+import queue
 import threading
 
+import grain
 import numpy as np
 import pytest
 
@@ -40,6 +42,72 @@ def test_nothing_is_taken_that_is_not_yielded():  # huggingface/accelerate#3938
     batches = jt.stream(loader)
     assert [x for _ in range(4) for x in real(itertools.islice(batches, 3))] == list(range(12))
     assert next(loader) == 12
+
+
+def test_grain_resumes_at_the_batch_after_the_last_that_was_yielded():
+    dataset = grain.MapDataset.range(12).batch(1).to_iter_dataset()
+    loader, resumed = iter(dataset), iter(dataset)
+    assert real(itertools.islice(jt.stream(loader), 3)) == [0, 1, 2]
+    resumed.set_state(loader.get_state())
+    assert next(resumed) == 3
+
+
+@pytest.mark.parametrize("prefetch", [1, 2, 20])
+@pytest.mark.parametrize("closed", [True, False])
+def test_what_was_read_ahead_comes_in_the_next_loop(prefetch, closed):
+    def loader():
+        yield from (np.full(1, i) for i in range(12))
+        raise OSError("bad sector")
+
+    batches, still_open, seen = jt.stream(loader(), prefetch=prefetch), [], []
+    for _ in range(4):
+        still_open.append(iter(batches))
+        seen += real(itertools.islice(still_open[-1], 3))
+        if closed:
+            still_open.clear()
+    assert seen == list(range(12))
+    with pytest.raises(OSError, match="bad sector"):
+        list(batches)
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_loader_that_is_no_iterator_begins_anew(prefetch):
+    batches = jt.stream([np.full(1, i) for i in range(5)], prefetch=prefetch)
+    assert real(itertools.islice(batches, 2)) == [0, 1]
+    assert real(batches) == real(batches) == [0, 1, 2, 3, 4]
+
+
+def test_a_read_that_was_waiting_when_the_loop_was_left_is_delivered():
+    waiting, items = threading.Event(), queue.SimpleQueue()
+
+    def loader():
+        yield np.zeros(1)
+        waiting.set()
+        yield from iter(items.get, None)
+
+    batches = jt.stream(loader(), prefetch=2)
+    for _ in batches:
+        waiting.wait()
+        break
+    for item in ([1], [2], None):
+        items.put(item)
+    assert real(batches) == [1, 2]
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_scalars_and_memoryviews_do_not_alias_the_loader(prefetch):
+    def loader(rows, scalar):
+        for value in range(3):
+            rows[:] = scalar[...] = value
+            yield memoryview(rows), scalar
+
+    batches = list(jt.stream(loader(np.zeros(1), np.zeros(())), prefetch=prefetch))
+    assert [(b.data[0].item(), b.data[1].item()) for b in batches] == [(0, 0), (1, 1), (2, 2)]
+
+
+def test_an_empty_batch_gets_no_mask():
+    batches = jt.stream([np.ones(0), np.ones(2)], mesh=mesh_of(2))
+    assert [(len(batch.data), batch.mask) for batch in batches] == [(0, None), (2, None)]
 
 
 def test_leaving_the_loop_leaves_no_thread():

@@ -113,6 +113,13 @@ def edited(path, edit):
         (lambda folder: npz(folder, y_test=np.full(3, 0.5)), "whole numbers"),
         (lambda folder: npz(folder, x_test=CLEAN["x_test"][:, 1:]), "test images (4, 5, 1)"),
         (lambda folder: npz(folder, x_test=CLEAN["x_test"] / 255), "different scales"),
+        (
+            lambda folder: npz(
+                folder, x_train=CLEAN["x_train"] / 255, x_test=CLEAN["x_test"] * 1.0
+            ),
+            "different scales",
+        ),
+        (lambda folder: npz(folder, x_test=CLEAN["x_test"] * np.uint16(257)), "different scales"),
         (changed(images=lambda x: x * np.nan), "NaN"),
     ],
 )
@@ -128,3 +135,13 @@ def test_a_bad_file_gets_one_line(tmp_path, monkeypatch, capsys, save, message):
 def test_the_names_in_an_npz_may_have_any_letter_case(tmp_path):
     np.savez(tmp_path / "a.npz", **{name.capitalize(): array for name, array in CLEAN.items()})
     assert load(str(tmp_path / "a.npz")).checksum == load(str(npz(tmp_path))).checksum
+
+
+@pytest.mark.parametrize("part", ["x_train", "x_test"])
+@pytest.mark.parametrize("prepare", [lambda x: 2 * x - 1, lambda x: (x - x.mean()) / x.std()])
+def test_images_of_which_one_part_is_centred_are_refused(tmp_path, part, prepare):
+    x, y = np.random.default_rng(0).random((2, 100, 5, 5)), np.arange(100) % 3
+    arrays = {"x_train": x[0], "y_train": y, "x_test": x[1], "y_test": y}
+    assert load(str(npz(tmp_path, **arrays))).classes == 3
+    with pytest.raises(ValueError, match="different scales"):
+        load(str(npz(tmp_path, **arrays | {part: prepare(arrays[part])})))

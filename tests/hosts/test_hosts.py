@@ -92,15 +92,64 @@ def test_a_sharded_run_killed_in_an_overlapped_save_resumes_on_any_mesh(tmp_path
         assert_close(np.array(run["w"]), one_device)
 
 
-def test_an_augmented_mixture_is_the_same_on_three_processes(x64):
-    assert [host["mixed"] for host in launch(3, streams=[])] == [worker.mixed_batches(start=2)] * 3
+def test_three_processes_share_a_mixture_and_streams(x64):
+    for host in launch(3, streams=[], joins=[{"lengths": [[1, 2], [], [2, 2, 1]]}]):
+        assert host["mixed"] == worker.mixed_batches(start=2)
+        assert host["joins"] == [[[[0, 200, 201], None], [[1, 2, 202, 203], None], [[204], None]]]
+        assert host["short"][1] == [[[0, 1, 2.1, 3.2], None], [[4, 5.1, 6.2], None]]
 
 
-def test_streams_of_unequal_length_count_every_example_once(x64):
+@pytest.fixture(scope="module")
+def fed():
     unequal, empty, failing = [[[4, 4, 4, 1], [3]]], [[[], [4, 2]]], [[[4, 4], [4]], True]
-    hosts = launch(2, local_devices=2, streams=[unequal, empty, failing])
-    for host, error in zip(hosts, ["loader of process 1 failed", "bad sector"], strict=True):
+    joins = [
+        {"lengths": [[2, 3, 1, 0, 0, 4, 1], [2, 1, 1, 0, 2]]},
+        {"lengths": [[2, 1], [1]], "batch_size": 2, "prefetch": 2},
+        {"lengths": [[2, 1], [1]], "masked": [1]},
+    ]
+    return launch(2, local_devices=2, streams=[unequal, empty, failing], joins=joins)
+
+
+def test_streams_of_unequal_length_count_every_example_once(fed, x64):
+    for host, error in zip(fed, ["loader of process 1 failed", "bad sector"], strict=True):
         assert host["streams"][:2] == [(np.arange(worker.SIZE) < n).tolist() for n in (16, 6)]
         assert error in host["streams"][2]
-        assert ["without a mesh" in warning for warning in host["warnings"]] == [True]
         assert host["mixed"] == worker.mixed_batches(start=2)
+
+
+@pytest.mark.every_jax
+def test_streams_without_masks_give_the_real_examples_alone(fed):
+    want = [[0, 1, 100, 101], [2, 3, 4, 102], [5, 103], [104, 105], [6, 7, 8, 9], [10]]
+    for host in fed:
+        assert host["joins"][0] == [[rows, None] for rows in want]
+        assert host["mean"] == pytest.approx((1 + 2 + 3 + 1 + 2 + 3 + 10) / 7)
+
+
+def test_streams_are_masked_by_a_batch_size_or_by_the_loader_of_any_process(fed):
+    first = [[0, 1, 100, 0], [True, True, True, False]]
+    for host in fed:
+        assert host["joins"][1] == [first, [[2, 0, 0, 0], [True, False, False, False]]]
+        assert host["joins"][2] == [first, [[2], None]]
+
+
+def test_each_example_of_a_short_batch_is_read_by_one_process(fed):
+    sixes = [[[0, 1, 2, 3.1, 4.1, 5.1], None], [[6], None]]
+    fours = [[[0, 1, 2.1, 3.1], None], [[4, 5, 6.1], None]]
+    assert [host["short"] for host in fed] == [[sixes, fours]] * 2
+
+
+def test_processes_that_nothing_joins_are_refused_unless_they_mean_it(fed):
+    for host, part in zip(fed, [[0, 1], [2, 3]], strict=True):
+        got = host["unjoined"]
+        for way in ("batches", "batches on a local mesh", "mixture"):
+            assert "num_workers=1" in got[way]
+        for way in ("stream", "stream on a local mesh", "local on a global mesh"):
+            assert "local=True" in got[way]
+        assert got["all"] == got["local"] == [0, 1, 2, 3]
+        assert got["part"] == got["part of a mixture"] == got["pmap"][0] == part
+
+
+def test_processes_whose_data_disagree_are_refused(fed):
+    for host in fed:
+        assert "the same scalars" in host["scalars"]
+        assert "in one order" in host["orders"]

@@ -5,15 +5,16 @@ import itertools
 import json
 import os
 import signal
-import warnings
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.experimental.multihost_utils import process_allgather
 
 import jtrain as jt
+from tests.data.sources import table
 from tests.support import step_compilations
 
 SIZE, BATCH, EPOCHS = 23, 5, 2
@@ -194,15 +195,80 @@ def streamed(mesh, lengths, fail=False):
     return np.rint(score.metrics * score.weight).tolist()
 
 
-def feeding(streams):
+def whole(batches):
+    """Returns the rows of each global batch, and its mask."""
+    return [
+        jax.tree.map(lambda x: process_allgather(x, tiled=True).tolist(), (b.data["x"], b.mask))
+        for b in batches
+    ]
+
+
+def joined(mesh, lengths, masked=(), **options):
+    """Example `i` of process `p` is `100 * p + i`. The processes in `masked` bring masks."""
+    own = jax.process_index()
+
+    def loader():
+        rows = 100 * own + np.arange(sum(lengths[own]))
+        for x in np.split(rows, np.cumsum(lengths[own], dtype=int))[:-1]:
+            data = {"x": x, "name": x.astype(str), "scale": 0.5}
+            yield jt.Batch(data, np.ones(len(x), bool)) if own in masked else data
+
+    batches = list(jt.stream(loader(), mesh=mesh, **options))
+    for batch in batches:  # A process has the strings of the rows that its devices hold.
+        here = {x for shard in batch.data["x"].addressable_shards for x in shard.data.tolist()}
+        assert batch.mask is not None or list(map(int, batch.data["name"])) == sorted(here)
+    return whole(batches)
+
+
+def outcome(call):
+    try:
+        return call()
+    except ValueError as error:
+        return str(error)
+
+
+def unjoined(mesh):
+    """Returns what becomes of each way to read without a mesh over all processes."""
+    x, local = np.arange(4), jax.sharding.Mesh(np.array(jax.local_devices()), ("data",))
+    own = jt.DistributedDataset(x, jax.process_count())
+    ways = {
+        "batches": lambda: jt.DistributedDataset(x).batches(4),
+        "batches on a local mesh": lambda: jt.DistributedDataset(x).batches(4, mesh=local),
+        "mixture": lambda: jt.mix([x], [1]).batches(4, epochs=None),
+        "stream": lambda: jt.stream([x]),
+        "stream on a local mesh": lambda: jt.stream([x], mesh=local),
+        "all": lambda: jt.DistributedDataset(x, num_workers=1).batches(4, mesh=local),
+        "part": lambda: own.batches(4),
+        "part of a mixture": lambda: jt.mix([own], [1]).batches(4, epochs=None),
+        "pmap": lambda: jt.DistributedDataset(x).batches(4, devices=1),
+        "local": lambda: jt.stream([x], mesh=local, local=True),
+        "local on a global mesh": lambda: jt.stream([x], mesh=mesh, local=True),
+    }
+    return {k: outcome(lambda way=way: next(iter(way())).data.tolist()) for k, way in ways.items()}
+
+
+def short(mesh):
+    """Returns default batches from a source that tells which process read each example."""
+    source = table(7, lambda i: {"x": i + jax.process_index() / 10})
+    return [whole(jt.DistributedDataset(source).batches(size, mesh=mesh)) for size in (6, 4)]
+
+
+def feeding(streams, joins=()):
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
-    with warnings.catch_warnings(record=True) as caught:
-        jt.DistributedDataset(np.ones(4)).batches(2)
-        jt.DistributedDataset(np.ones(4), jax.process_count()).batches(2)
+    own = jax.process_index()
+    uneven = [np.arange(1.0, 4), np.array([10.0])][: 2 - min(own, 1)]
+    shuffled = np.random.default_rng(own).permutation(9)
     return {
-        "warnings": [str(warning.message) for warning in caught],
-        "mixed": mixed_batches(mesh, start=2, workers=jax.process_index()),
+        "unjoined": unjoined(mesh),
+        "short": short(mesh),
+        "mixed": mixed_batches(mesh, start=2, workers=own),
         "streams": [streamed(mesh, *arguments) for arguments in streams],
+        "joins": [joined(mesh, **arguments) for arguments in joins],
+        "mean": jt.evaluate(
+            lambda p, s, b: b.data.mean(), None, None, jt.stream(uneven, mesh=mesh), mesh=mesh
+        ).loss.item(),
+        "scalars": outcome(lambda: list(jt.stream([(np.ones(2), own)], mesh=mesh))),
+        "orders": outcome(lambda: len(jt.DistributedDataset(shuffled).batches(4, mesh=mesh))),
     }
 
 
@@ -247,7 +313,7 @@ if __name__ == "__main__":
         print("\n" + json.dumps(runs))
         raise SystemExit
     if "streams" in settings:
-        print("\n" + json.dumps(feeding(settings["streams"])))
+        print("\n" + json.dumps(feeding(**settings)))
         raise SystemExit
     errors = disagreements() if settings.pop("disagree", False) else []
     coupled = stock_run() if settings.pop("stock", False) else None

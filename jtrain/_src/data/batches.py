@@ -2,9 +2,8 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from jtrain._src.data import workers
 from jtrain._src.data.examples import Transform
 from jtrain._src.data.order import mixed, shuffled
 from jtrain._src.data.placement import Placement, padded
-from jtrain._src.data.prefetch import ahead, threads
+from jtrain._src.data.prefetch import ReadAhead
 from jtrain._src.data.reader import Reader
 from jtrain._src.data.sources import Source
 
@@ -54,26 +53,45 @@ class Batches:
 
     def __iter__(self) -> Iterator[Batch]:
         reader = Reader(self._sources, self._transform, self._seed)
-        steps = self._mixed_steps(self._weights) if self._weights else self._epoch_steps()
-        reads = (functools.partial(self._read, reader, *step) for step in steps)
-        depth = self._workers * max(self._prefetch, 1) or self._prefetch
-        if not reader.by_example and all(source.in_memory for source in self._sources):
-            # Copying from memory takes less than handing over between threads, and JAX's
-            # asynchronous dispatch overlaps it with the step before.
-            depth = 0
-        # The workers end first, which frees the threads that wait for them.
-        with threads(max(self._workers, 1)) as pool, contextlib.ExitStack() as stack:
-            if self._workers and reader.by_example:
-                reader.examples = stack.enter_context(workers.started(self._workers, *reader.setup))
-            for placement, batch in ahead(pool, reads, depth):
-                # On the caller's thread, where its settings of x64 and default device hold.
+        # Copying from memory takes less than handing over between threads, and JAX's asynchronous
+        # dispatch overlaps it with the step before.
+        at_hand = not reader.by_example and all(source.in_memory for source in self._sources)
+        with contextlib.ExitStack() as stack:
+            if at_hand or not (self._prefetch or self._workers):
+                reads = self._reads(reader)
+            else:
+                reads = stack.enter_context(self._ahead(reader))
+            for placement, batch in reads:
+                # On the caller's thread, since processes must keep their collectives in one order.
                 yield placement.place(batch)
 
-    def _read(
-        self, reader: Reader, placement: Placement, draws: np.ndarray
-    ) -> tuple[Placement, Batch]:
-        mask: Any = np.ones(len(draws), bool) if self._last == "pad" else None
-        return placement, padded(Batch(reader.read(draws), mask), len(placement.rows))
+    @contextlib.contextmanager
+    def _ahead(self, reader: Reader) -> Iterator[Iterator[tuple[Placement, Batch]]]:
+        """Gives what `_reads` does. A thread for each worker, or one in all, takes its turns."""
+        threads: list[ReadAhead[tuple[Placement, Batch]]] = []
+        try:
+            # The workers end first, which frees the threads that wait for them.
+            with contextlib.ExitStack() as stack:
+                pool: Sequence[workers.Worker | None] = [None]
+                if self._workers and reader.by_example:
+                    pool = stack.enter_context(workers.started(self._workers, *reader.setup))
+                for first, worker in enumerate(pool):
+                    reads = self._reads(reader, worker, first, len(pool))
+                    threads.append(ReadAhead(reads, max(self._prefetch, 1)))
+                    threads[-1].resume()
+                yield map(next, itertools.cycle(threads))
+        finally:
+            reader.stop()
+            for thread in threads:
+                thread.pause()
+
+    def _reads(
+        self, reader: Reader, worker: workers.Worker | None = None, first: int = 0, every: int = 1
+    ) -> Iterator[tuple[Placement, Batch]]:
+        steps = self._mixed_steps(self._weights) if self._weights else self._epoch_steps()
+        for placement, draws in itertools.islice(steps, first, None, every):
+            mask: Any = np.ones(len(draws), bool) if self._last == "pad" else None
+            yield placement, padded(Batch(reader.read(draws, worker), mask), len(placement.rows))
 
     def _epoch_steps(self) -> Iterator[tuple[Placement, np.ndarray]]:
         """Yields, for each step, its placement and the draws of this process's real examples."""

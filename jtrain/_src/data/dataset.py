@@ -1,7 +1,6 @@
 """A dataset that several workers share."""
 
 import operator
-import warnings
 import zlib
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -84,8 +83,9 @@ class Batchable:
           An iterable of `Batch`, with a `len` unless it never ends. Strings stay on the host.
 
         Raises:
-          ValueError: if the processes disagree on an argument, if `devices` do not divide a batch
-            without padding, or, while iterating, if two examples differ in shape.
+          ValueError: if several processes have no mesh that joins them or disagree on an argument,
+            if `devices` do not divide a batch without padding, or, while iterating, if two
+            examples differ in shape or one lacks a value.
           RuntimeError: while iterating, if a worker dies. This and any error of the source or the
             transform names the example's index.
 
@@ -120,23 +120,28 @@ class Batchable:
             raise ValueError(
                 f"last='drop' would drop all {rest} examples. Give a batch_size of at most that."
             )
-        if self._by_default and self.num_workers > 1 and mesh is None and devices is None:
-            warnings.warn(
-                f"Each of the {self.num_workers} processes gets only its part of each batch, and "
-                "without a mesh nothing joins them. Give mesh= here and to the step or evaluate. "
-                "If you join the parts yourself, give the dataset num_workers=jax.process_count().",
-                stacklevel=2,
-            )
         sharding = by_rows(mesh, data_axes)
+        spans = mesh is not None and mesh.is_multi_process
+        if self._by_default and self.num_workers > 1 and not spans and devices is None:
+            raise ValueError(
+                f"Each of the {self.num_workers} processes would get only its part of each batch, "
+                "and nothing would join them. Give a mesh of all jax.devices() here and to the "
+                "step or evaluate. Or give DistributedDataset num_workers=1, for all of the data "
+                "in this process, or num_workers=jax.process_count(), to join the parts yourself."
+            )
         placements = tuple(
             plan_placement(rows, self.num_workers, self.rank, sharding, devices, last == "pad")
             for rows in ([batch_size, rest] if last == "short" and rest else [batch_size])
         )
-        if mesh is not None and mesh.is_multi_process:
+        if mesh is not None and spans:
             settings = {"batch_size": batch_size, "seed": seed, "epochs": epochs, "start": start}
             settings["index of last in ('pad', 'short', 'drop')"] = _LAST.index(last)
             mixture = repr((self._weights, [source.size for source in self._sources])).encode()
             settings["checksum of the mixture's weights and lengths"] = zlib.crc32(mixture)
+            samples = repr([source.checksum() for source in self._sources]).encode()
+            settings["checksum of the data, which each must hold whole and in one order"] = (
+                zlib.crc32(samples)
+            )
             check_agreement(mesh, {"dataset's length": size, **settings})
         order = batch_size, seed, epochs, start
         reading = prefetch, last, transform, workers
@@ -150,10 +155,11 @@ class DistributedDataset(Batchable):
     to make the shares even, and the batches do not depend on the number of processes.
 
     Args:
-      data: a pytree of equally long arrays, such as `(inputs, outputs)` or a tokenizer's output, or
-        any source with `__len__` and `__getitem__`. One with `__getitems__`, such as a Hugging Face
-        dataset, is read a batch at a time. Nothing is copied or read here.
-      num_workers: how many processes share the data. By default, all JAX processes.
+      data: a pytree of equally long arrays, such as `(inputs, outputs)` or a tokenizer's output, a
+        table, or any source with `__len__` and `__getitem__`. One with `__getitems__`, such as a
+        Hugging Face dataset, is read a batch at a time. No source is read here.
+      num_workers: how many processes share the data. By default, all JAX processes, which
+        `batches` must then join by a mesh or for `pmap`.
       rank: which of them this is, from zero. By default, this JAX process.
 
     Attributes:

@@ -8,29 +8,28 @@ crash can be laid to one of them.
 import contextlib
 import os
 import pickle
-import queue
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import cloudpickle
-import jax
+from jtrain._src.data import examples, settings
 
-from jtrain._src.data import examples
+# The leader of the workers' process group. Its input ends when the training process closes it or
+# dies, however that comes about, and it then kills the group. A thread in each worker could not,
+# while the worker hangs in native code.
+_GUARD = "import os, signal; os.read(0, 1); os.killpg(0, signal.SIGKILL)"
 
 
-class _Worker:
-    def __init__(self, setup: bytes) -> None:
-        # A transform that uses JAX must not take the accelerator.
-        settings = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": str(jax.config.x64_enabled)}
+class Worker:
+    def __init__(self, setup: bytes, group: int) -> None:
         self._process: Any = subprocess.Popen(
             [sys.executable, "-P", examples.__file__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             pipesize=2**20,  # Several images fit, so the worker seldom waits for the reader.
-            env=os.environ | settings,
-            process_group=0,  # Ctrl-C reaches the training process alone, which ends the workers.
+            env=os.environ | settings.environment(),
+            process_group=group,
         )
         self._unsent = [(sys.path, setup)]
 
@@ -66,26 +65,25 @@ class _Worker:
 
 
 @contextlib.contextmanager
-def started(count: int, *setup: Any) -> Iterator[Callable[..., Iterator[Any]]]:
-    """Gives `functools.partial(examples, *setup)`, run by whichever of `count` workers is idle."""
+def started(count: int, *setup: Any) -> Iterator[list[Worker]]:
+    """Gives `count` workers, each of which runs `functools.partial(examples, *setup)`."""
     try:
-        pickled = cloudpickle.dumps(setup)
+        pickled = examples.packed(setup)
     except Exception as error:
         raise TypeError(
             f"Workers get a copy of the data source and the transform, which failed: {error}. "
             "Open files and connections in __getitem__, not in __init__, or pass workers=0."
         ) from error
-    idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
-
-    def remote(*request: Any) -> Iterator[Any]:
-        worker = idle.get()
-        try:
-            yield from worker.examples(*request)
-        finally:
-            idle.put(worker)
-
-    with contextlib.ExitStack() as stack:
-        for _ in range(count):
-            idle.put(worker := _Worker(pickled))
-            stack.callback(worker.end)
-        yield remote
+    # In a group of their own, Ctrl-C reaches the training process alone, which ends the workers.
+    guard: Any = subprocess.Popen(
+        [sys.executable, "-I", "-S", "-c", _GUARD], stdin=subprocess.PIPE, process_group=0
+    )
+    workers: list[Worker] = []
+    try:
+        workers.extend(Worker(pickled, guard.pid) for _ in range(count))
+        yield workers
+    finally:
+        # A byte, since a fork of this process may hold the pipe open.
+        guard.communicate(b"\n")
+        for worker in workers:
+            worker.end()
