@@ -208,3 +208,11 @@ def test_workers_refuse_to_repeat_the_numbers_of_a_sources_own_generator(make):
 @pytest.mark.pytorch
 def test_workers_refuse_to_repeat_the_numbers_of_pytorchs_generator(torch):
     check_own_generator(torch.Generator(), lambda own: torch.rand((), generator=own).item())
+
+
+def test_workers_take_a_generator_that_is_seeded_anew_for_each_example():
+    """That is how grain's `random_map` keeps its generators."""
+    own = np.random.RandomState()
+    source = table(4, lambda i: own.seed(i) or own.random(2))
+    want = [np.random.RandomState(i).random(2).tolist() for i in range(4)]
+    assert real(jt.DistributedDataset(source).batches(2, workers=1)) == want

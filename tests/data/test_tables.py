@@ -24,6 +24,14 @@ def test_named_columns_keep_their_types_and_the_index_is_ignored():
     assert real(jt.DistributedDataset(frame["y"]).batches(2)) == [1, 2]
 
 
+def test_a_column_of_lists_is_an_array_unless_it_is_ragged():
+    frame = pd.DataFrame({"x": [[1, 2], [3, 4]], "ids": [[5], [6, 7]]})
+    (batch,) = jt.DistributedDataset(frame[["x"]]).batches(2)
+    assert (batch.data["x"].tolist(), batch.data["x"].dtype) == ([[1, 2], [3, 4]], np.int64)
+    lengths = jt.DistributedDataset(frame).batches(2, transform=lambda row, _: len(row["ids"]))
+    assert real(lengths) == [1, 2]
+
+
 def test_a_table_in_a_tree_is_a_matrix():
     frame = pd.DataFrame({"x": [0.5, 1.5], "flag": [True, False], "y": [1, 2]})
     (batch,) = jt.DistributedDataset((frame[["x", "flag"]], frame["y"])).batches(2)

@@ -1,6 +1,7 @@
 """Arrays with a row for each example, from lists, tables and other libraries' arrays."""
 
 import array
+import contextlib
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -60,7 +61,15 @@ def from_table(table: Any) -> PyTree:
     names = list(getattr(table, "column_names", getattr(table, "columns", ())))
     if names == list(range(len(names))):
         return np.asarray(table)
-    return {name: table[name] for name in names}
+    return {name: _stacked(np.asarray(table[name])) for name in names}
+
+
+def _stacked(column: np.ndarray) -> np.ndarray:
+    """Makes a column of equally long lists one array. Ragged ones are for a transform to pad."""
+    if column.dtype == object and all(isinstance(row, list | np.ndarray) for row in column):
+        with contextlib.suppress(ValueError):
+            return _from_list(list(column), "the column")
+    return column
 
 
 def of_one_kind(tree: PyTree, name_of: Callable[[int], str]) -> PyTree:

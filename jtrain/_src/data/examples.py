@@ -7,6 +7,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import functools
 import io
 import os
 import pickle
@@ -23,6 +24,8 @@ import numpy as np
 Transform = Callable[[Any, np.random.Generator], Any]
 
 _IMMUTABLE = frozenset({bool, int, float, complex, str, bytes, type(None)})
+# So many examples are read twice to see if a generator matters, since a few flips may fall alike.
+_REREAD = 64
 
 
 def examples(
@@ -208,6 +211,26 @@ def _states(generators: list[Any]) -> bytes:
     return pickle.dumps([state(generator) for generator in generators])
 
 
+def _check_repeatable(
+    read: Callable[..., Iterator[Any]], draws: list[list[int]], fetched: list[Any] | None
+) -> None:
+    """Raises unless the generators that a source uses are seeded anew for each example."""
+
+    def as_bytes(array: Any) -> bytes:
+        return (array.double().numpy() if hasattr(array, "detach") else array).tobytes()
+
+    def contents() -> Iterator[str]:
+        found = read((draws * _REREAD)[:_REREAD], fetched and (fetched * _REREAD)[:_REREAD])
+        return (repr(_map_arrays(as_bytes, example)) for example in found)
+
+    if any(first != second for first, second in zip(contents(), contents(), strict=True)):
+        raise ValueError(
+            "The data source or the transform draws from a random generator of its own. Each "
+            "worker has a copy of it, so they would all repeat the same numbers. Draw from the rng "
+            "that the transform is given, or pass workers=0"
+        )
+
+
 def _serve() -> None:
     """Answers each request on stdin with `(example, None)` for each example, or `(None, error)`."""
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
@@ -218,21 +241,18 @@ def _serve() -> None:
         replies.flush()
 
     sys.path[:], pickled = pickle.load(requests)
-    setup = None
+    setup: Any = None
     while requests.peek(1):
         draws, fetched = pickle.load(requests)
         try:
             if setup is None:
                 setup, generators = pickle.loads(pickled)
                 unused = _states(generators)
-            sources, transform, seed = setup
-            for number, example in enumerate(examples(sources, transform, seed, draws, fetched), 1):
-                if number == len(draws) and _states(generators) != unused:
-                    raise ValueError(
-                        "The data source or the transform draws from a random generator of its "
-                        "own. Each worker has a copy of it, so they would all repeat the same "
-                        "numbers. Draw from the rng that the transform is given, or pass workers=0"
-                    )
+            read: Callable[..., Iterator[Any]] = functools.partial(examples, *setup)
+            for number, example in enumerate(read(draws, fetched), 1):
+                if number == len(draws) and generators and _states(generators) != unused:
+                    _check_repeatable(read, draws, fetched)
+                    generators = []
                 reply(example, None)
         except Exception as error:
             reply(None, _portable(error))
