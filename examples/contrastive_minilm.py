@@ -9,6 +9,7 @@ Run it again to resume.
 """
 
 import ast
+import re
 from pathlib import Path
 from typing import Any
 
@@ -77,11 +78,18 @@ def docstring_pairs() -> list[tuple[str, str]]:
 def read_pairs(path: Path) -> list[tuple[str, str]]:
     pairs = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
-        query, tab, passage = line.partition("\t")
-        if line.strip() and not tab:
-            raise SystemExit(f"Line {number} of {path} has no tab between a query and a passage.")
-        pairs += [(query, passage)] * bool(line.strip())
+        if not line.strip():
+            continue
+        cells = [unquoted(cell.strip()) for cell in line.rstrip().split("\t")]
+        if len(cells) != 2 or not all(cells):
+            raise SystemExit(f"Line {number} of {path} is not a query, one tab and a passage.")
+        pairs.append((cells[0], cells[1]))
     return pairs
+
+
+def unquoted(cell: str) -> str:
+    """A spreadsheet puts a cell in quotes, and doubles those inside it."""
+    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', cell) else cell
 
 
 def tokenized(pairs: list[tuple[str, str]], tokenizer: Any, length: int) -> np.ndarray:

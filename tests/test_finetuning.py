@@ -93,3 +93,12 @@ def test_text_in_another_encoding_is_refused_before_the_model_loads(
     (tmp_path / "mine.txt").write_text(text, encoding)
     with pytest.raises(SystemExit, match=r"mine\.txt .*UTF-8"):
         example.main("--text", str(tmp_path / "mine.txt"), "--model", str(tmp_path))
+
+
+def test_pairs_as_a_spreadsheet_saves_them(tmp_path):
+    (path := tmp_path / "pairs.tsv").write_text('"a ""b"""\tc\t\n\t\n"d" e \t"f"\n')
+    assert contrastive_minilm.read_pairs(path) == [('a "b"', "c"), ('"d" e', "f")]
+    for line in ("a,b", "a title\t", "\tb", "1\ta\tb"):
+        path.write_text(f"a\tb\n{line}\n")
+        with pytest.raises(SystemExit, match=r"Line 2 of .*pairs\.tsv"):
+            contrastive_minilm.read_pairs(path)
