@@ -3,7 +3,7 @@
 import concurrent.futures
 import contextlib
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -125,8 +125,10 @@ def _stack(found: list[Any], names: list[str]) -> PyTree:
 
 
 def _arrays(example: Any, name: str) -> PyTree:
-    example = plain(example, _is_list_of_numbers)
-    return jax.tree.map(lambda leaf: to_numpy(leaf, name), example, is_leaf=_is_list_of_numbers)
+    leaves, structure = jax.tree.flatten(example, _is_list_of_numbers)
+    if any(type(leaf) is not np.ndarray and isinstance(leaf, Mapping) for leaf in leaves):
+        return _arrays(plain(example, _is_list_of_numbers), name)
+    return jax.tree.unflatten(structure, [to_numpy(leaf, name) for leaf in leaves])
 
 
 def _is_list_of_numbers(node: Any) -> bool:
