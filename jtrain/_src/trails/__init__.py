@@ -1,0 +1,1 @@
+"""Following the examples of a batch through a traced function."""

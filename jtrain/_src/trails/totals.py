@@ -1,0 +1,203 @@
+"""Parts a function of a batch into totals over the examples and what is made of them afterwards.
+
+The totals of several batches then give the function's result on one batch of all their examples.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jtrain._src.core.tree import is_float, is_key
+from jtrain._src.microbatch.cuts import Fold
+from jtrain._src.microbatch.graph import Op, Value
+from jtrain._src.trails import terms
+from jtrain._src.trails.finish import Late, Totals
+from jtrain._src.trails.follow import Followed
+from jtrain._src.trails.meetings import way_of
+from jtrain._src.trails.terms import Term
+
+_CARRIED = {Fold.SUM, Fold.MAX, Fold.MIN, Fold.AND, Fold.OR}
+_WITH_BODIES = {"scan", "while", "cond", "remat2"}
+
+
+class Splitter:
+    """Runs a followed function, and finds what each value would be on all batches together.
+
+    Args:
+        followed: The function, followed with its twin.
+        args: Its flat arguments.
+        real: Whether the batch has any real example.
+        repeats: How often each example is in the batch.
+        pivots: By number, values near the totals that are subtracted from rows. Sums are taken
+            about them, so that nothing cancels. All batches must get the same; one that is missing
+            or not finite is taken from this batch.
+    """
+
+    def __init__(
+        self,
+        followed: Followed,
+        args: Sequence[Any],
+        real: jax.Array,
+        repeats: int,
+        pivots: Mapping[int, Any],
+    ) -> None:
+        self._trails, self._twins, self._size = followed.trails, followed.twins, followed.size
+        self._real, self._repeats, self._given = real, repeats, pivots
+        self._pivots: dict[int, Late] = {}
+        self._own = dict(zip(followed.graph.inputs, args, strict=True))
+        self._late: dict[Value, Late | None] = {}
+        self._terms: dict[Value, list[Term] | None] = {}
+        for op in followed.graph.ops:
+            self._own.update(zip(op.outputs, op.replay(*map(self.own, op.inputs)), strict=True))
+            for index, value in enumerate(op.outputs):
+                self._visit(op, index, value)
+
+    def own(self, value: Value) -> Any:
+        """Returns a value of this batch."""
+        return self._own.get(value, value.constant)
+
+    def totals(self, results: Mapping[str, Value]) -> Totals:
+        """Returns the totals for those of the results that are made of such."""
+        found = {name: self._finished(value) for name, value in results.items()}
+        return Totals.of({name: late for name, late in found.items() if late}, self._pivots)
+
+    def _visit(self, op: Op, index: int, value: Value) -> None:
+        trail = self._trails[value]
+        if not trail.varies or trail.coupled or (trail.rows and self._is_plain(value)):
+            return
+        if trail.rows:
+            operands = [self._as_terms(x, op) for x in op.inputs]
+            usable = None not in operands and is_float(value) and len(op.outputs) == 1
+            self._terms[value] = terms.through(op, operands) if usable else None
+        elif any(self._trails[x].rows for x in op.inputs) or op.name in _WITH_BODIES:
+            self._late[value] = self._total(op, value) or self._step(op, index, value)
+        else:
+            self._late[value] = self._step(op, index, value)
+
+    def _is_plain(self, value: Value) -> bool:
+        """Says whether a value is the same in this batch as it would be among all examples."""
+        trail = self._trails[value]
+        unlike = trail.coupled or trail.totals or trail.degree != 0
+        return not trail.varies or not (unlike or self._late.get(value))
+
+    # What is computed after the last batch.
+
+    def _finished(self, value: Value) -> Late | None:
+        trail = self._trails[value]
+        if trail.rows or not value.nbytes or is_key(value):
+            return None
+        if trail.varies and trail.number is not None and (value.op is None or trail.degree == 1):
+            return self._late.setdefault(value, self._length(value))
+        if not trail.varies and value not in self._late:
+            self._late[value] = self._fixed(value)
+        return self._late.get(value)
+
+    def _fixed(self, value: Value) -> Late:
+        number, shape, dtype = self._trails[value].number, value.shape, value.dtype
+        if number is None:
+            return Late(f"fixed {value}", shape, jnp.asarray, part=self.own(value))
+        return Late(f"{number} {value}", shape, functools.partial(jnp.full, shape, number, dtype))
+
+    def _length(self, value: Value) -> Late:
+        """The count that a mean divides by is one more total, and so is any power of it."""
+        trail, dtype = self._trails[value], value.dtype
+        assert trail.number is not None
+        degree, sign = trail.degree, -1 if trail.number < 0 else 1
+        twin = self._twins.get(value)
+        if twin and value.size == 1 and twin.constant == 2 * trail.number + 1:
+            # This is `len(x) - 1`, as in an unbiased variance.
+            count = self._carry(jnp.full(value.shape, trail.number + 1, float))
+            return Late(f"one less {value}", value.shape, lambda n: (n - 1).astype(dtype), [count])
+        if not degree:
+            return Late(
+                f"length {value}", value.shape, functools.partial(_refuse, repr(trail.sized_by))
+            )
+        count = self._carry(jnp.full(value.shape, abs(trail.number) ** (1 / degree), float))
+        return Late(
+            f"length {sign} {degree} {value}",
+            value.shape,
+            lambda count: (sign * count**degree).astype(dtype),
+            [count],
+        )
+
+    def _step(self, op: Op, index: int, value: Value) -> Late | None:
+        inputs: list[Any] = list(map(self._finished, op.inputs))
+        inside = self._trails[value].sized_by not in {self._trails[x].sized_by for x in op.inputs}
+        if None in inputs or op.effectful or (inside and self._trails[value].degree != 0):
+            return None
+        label = f"{op.name} {op.params} {index} {value}"
+        alone = Op(op.eqn, [], op.origin)  # The finish outlives the graph and its constants.
+        return Late(label, value.shape, lambda *xs: alone.bind(*xs)[index], inputs)
+
+    def _total(self, op: Op, value: Value) -> Late | None:
+        trail = self._trails[value]
+        rowed = [(i, cut) for i, x in enumerate(op.inputs) for cut in self._trails[x].rows]
+        way = None if op.name in _WITH_BODIES or not rowed else way_of(op, *rowed[0])
+        if way and isinstance(way.inputs[0], Fold):
+            return self._scattered(op, way.inputs[0])
+        if not all(map(self._is_plain, op.inputs)):
+            operands: list[Any] = [self._as_terms(x, op) for x in op.inputs] if way else [None]
+            return None if None in operands else terms.summed(op, operands, self._carry)
+        if trail.fold not in _CARRIED or trail.degree is None or not rowed:
+            return None
+        if not trail.degree:
+            return self._carry(self.own(value), trail.fold)
+        # A mean that was taken inside a loop.
+        degree, dtype = trail.degree, value.dtype
+        total = self._carry(self.own(value) * self._size**-degree, trail.fold)
+        count = self._carry(jnp.array(self._size, float))
+        return terms.late(
+            f"times {degree}", lambda x, n: (x * n**degree).astype(dtype), total, count
+        )
+
+    def _scattered(self, op: Op, fold: Fold) -> Late | None:
+        """What a scatter starts from counts once, not once for each batch."""
+        start, *rest = op.inputs
+        if fold not in _CARRIED or not all(map(self._is_plain, rest)):
+            return None
+        nothing = jnp.full_like(self.own(start), fold.identity(start.dtype))
+        total = self._carry(op.replay(nothing, *map(self.own, rest))[0], fold)
+        first = self._finished(start)
+        return first and Late(str(fold), start.shape, fold.combine, [first, total])
+
+    def _carry(self, part: jax.Array, fold: Any = Fold.SUM) -> Late:
+        dtype = part.dtype
+        part = part.astype(fold.carrier(dtype))
+        if fold is Fold.SUM and self._repeats > 1 and dtype != jnp.bool_:
+            part = part / self._repeats if is_float(part) else part // self._repeats
+        part = jnp.where(self._real, part, fold.identity(part.dtype))
+        label = f"{fold} {dtype}{list(part.shape)}"
+        return Late(label, part.shape, lambda total: total.astype(dtype), part=part, fold=fold)
+
+    # Rows that depend on totals.
+
+    def _as_terms(self, value: Value, user: Op) -> list[Term] | None:
+        if self._is_plain(value):
+            return [Term(jnp.asarray(self.own(value), value.dtype))]
+        if self._trails[value].rows:
+            return self._terms.get(value)
+        if not is_float(value) or (total := self._finished(value)) is None:
+            return None
+        one = jnp.ones(value.shape, value.dtype)
+        if user.name in ("mul", "div", "dot_general"):
+            return [Term(one, total)]
+        pivot = self._pivot(value)
+        return [Term(pivot.part), Term(one, terms.late("sub", jnp.subtract, total, pivot))]
+
+    def _pivot(self, value: Value) -> Late:
+        own, number = jnp.asarray(self.own(value), value.dtype), len(self._pivots)
+        pivot = jnp.where(jnp.isfinite(own), own, 0)
+        if (given := self._given.get(number)) is not None and given.shape == value.shape:
+            pivot = jnp.where(jnp.isfinite(given), given, pivot)
+        late = Late(f"pivot {number} {value}", value.shape, jnp.asarray, part=pivot)
+        return self._pivots.setdefault(number, late)
+
+
+def _refuse(op: str) -> None:
+    raise ValueError(
+        f"{op} reads the length of the batch in a way that does not add up over batches. Count "
+        "the examples with batch.mask.sum() instead."
+    )
