@@ -56,6 +56,13 @@ def x64():
 
 
 @pytest.fixture
+def broadcasting():
+    """Lets plain code, such as flax's layers, broadcast as it does outside the tests."""
+    with jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@pytest.fixture
 def torch(request):
     """PyTorch. CI installs it, so there a missing one is an error and not a skipped test."""
     assert request.node.get_closest_marker("pytorch"), "Mark the test with pytest.mark.pytorch."

@@ -32,8 +32,9 @@ from jtrain._src.stats import GradientStats, format_stats, grad_stats
 from jtrain._src.targets.gpu import compile_only_devices
 from jtrain._src.train.accumulate import Accumulated, accumulate_grads
 from jtrain._src.train.check import check_split
-from jtrain._src.train.evaluate import Evaluation, evaluate, predict, recalibrate
+from jtrain._src.train.evaluate import evaluate, predict, recalibrate
 from jtrain._src.train.info import StepInfo
+from jtrain._src.train.scores import Evaluation
 from jtrain._src.train.state import TrainState, train_init
 from jtrain._src.train.step import make_train_step
 

@@ -142,12 +142,12 @@ def running(*commands):
 
 
 @contextlib.contextmanager
-def step_compilations():
-    """Yields a list that gains an entry whenever XLA compiles a training step."""
+def compilations(name=""):
+    """Yields a list that gains an entry whenever XLA compiles a function with such a name."""
     seen = []
 
     def listen(event, duration, **details):
-        if event.endswith("backend_compile_duration") and "train_step" in details["fun_name"]:
+        if event.endswith("backend_compile_duration") and name in details["fun_name"]:
             seen.append(event)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
@@ -155,3 +155,7 @@ def step_compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def step_compilations():
+    return compilations("train_step")

@@ -83,7 +83,7 @@ def test_batch_norm_under_accumulation():  # pytorch/pytorch#46516
 
 def test_repeats_in_evaluation():  # pytorch/pytorch#25162
     workers = [jt.DistributedDataset(np.array([1.0, 0, 0]), 2, rank) for rank in range(2)]
-    batches = [batch for worker in workers for batch in worker.batches(2)]
+    batches = [batch for worker in workers for batch in worker.batches(2, last="pad")]
     assert jt.evaluate(lambda p, s, batch: batch.data, None, None, batches).loss == pytest.approx(
         1 / 3
     )
@@ -195,24 +195,6 @@ def test_inputs_far_from_zero_lose_no_more_in_pieces_than_whole():
         for k in (1, 4)
     )
     assert cut < 2 * whole < 0.02 * np.linalg.norm(truth)
-
-
-def test_nothing_evaluated():
-    with pytest.warns(UserWarning, match="used it up"):
-        jt.evaluate(lambda p, s, batch: batch.data, None, None, iter([]))
-    with pytest.warns(UserWarning, match="used it up"):
-        jt.recalibrate(lambda p, s, batch: batch.data, None, None, iter([]))
-
-
-def test_eager_calls_trace_once():
-    calls = []
-
-    def loss_fn(w, state, batch):
-        calls.append(None)
-        return w * batch.data
-
-    grads = [jt.accumulate_grads(loss_fn, 1.0, None, np.full(2, x)).grads for x in (1.0, 2.0)]
-    assert (grads, len(calls)) == ([1, 2], 1)
 
 
 @pytest.mark.parametrize("norm_over", [None, "micro_batch"])

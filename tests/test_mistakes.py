@@ -34,12 +34,12 @@ def test_another_optimizer_in_the_step():
 def test_a_dataset_of_two_arguments_or_without_batches():
     with pytest.raises(TypeError, match="one tuple"):
         jt.DistributedDataset(X, X)
-    with pytest.warns(UserWarning, match=r"dataset.batches\(batch_size\)"):
+    with pytest.raises(TypeError, match=r"\.batches\(batch_size\)"):
         jt.evaluate(mean, 1.0, None, jt.DistributedDataset(X))
 
 
 def test_a_filter_that_matches_nothing():
-    with pytest.warns(UserWarning, match="nothing trains"):
+    with pytest.raises(ValueError, match="nothing would train"):
         split(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), None, wrt=nnx.LoRAParam)
 
 

@@ -1,8 +1,7 @@
 """flax linen modules: a `BatchNorm` to import in place of flax's, `split` and `merge`."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
@@ -15,17 +14,20 @@ from jtrain._src.nn.batchnorm import BatchNormState
 from jtrain._src.nn.scope import ScopedState
 from jtrain._src.train.call import LossFn
 from jtrain._src.train.objective import as_loss
-from jtrain.integrations._flax import Dropouts, apply_norm, channel_axis
+from jtrain.integrations._flax import apply_norm, channel_axis
 from jtrain.integrations._norm import Running, with_mask
 
 if TYPE_CHECKING:
+    from flax import errors
     from flax import linen as nn
 else:
-    nn = need("flax.linen", "flax")
+    nn, errors = need("flax.linen", "flax"), need("flax.errors", "flax")
 
 __all__ = ["BatchNorm", "merge", "split"]
 M = TypeVar("M", bound="nn.Module")
 _STATS = "batch_stats"
+# The streams fold numbers from here on into a key, and leave small ones to the loss's own draws.
+_FIRST_STREAM = 2**30
 
 
 class BatchNorm(nn.BatchNorm):
@@ -63,11 +65,15 @@ class BatchNorm(nn.BatchNorm):
 
 
 def split(
-    module: M, variables: Mapping[str, Any], loss: Callable[..., Any]
+    module: M,
+    variables: Mapping[str, Any],
+    loss: Callable[..., Any],
+    *,
+    rngs: Sequence[str] = (),
 ) -> tuple[LossFn, PyTree, PyTree]:
     """Takes a linen model apart into what jtrain's functions take.
 
-    Each `linen.Dropout` draws from `batch.keys`, so give `train_init` a key.
+    The model's random streams come from `batch.keys`, so give `train_init` a key.
 
     Args:
       module: a module that is not bound.
@@ -77,6 +83,8 @@ def split(
       loss: `loss(model, batch, *extra)`, which gets the module bound to its variables and a
         `Batch`. It returns a loss for each example or token, or a scalar, or either as `(loss,
         metrics)`, or a `Loss` without a state.
+      rngs: the names of further random streams. "dropout" and "params" are always there, and flax
+        serves any other name from "params". Name those that a lifted `scan` or `vmap` splits.
 
     Returns:
       `(loss_fn, params, state)`, for `train_init`, `make_train_step` and `evaluate`.
@@ -103,12 +111,16 @@ def split(
             return {"mean": running.state.mean, "var": running.state.var, "running": running}
 
         variables = {"params": params, **replace(with_mask(state, batch.mask), Running, both)}
-        # Other random layers share one key for the whole batch.
-        rngs = {} if batch.keys is None else dict.fromkeys(("params", "dropout"), batch.keys[0])
         mutable = nn.DenyList("params" if _STATS in state else ("params", _STATS))
         apply = nn.apply(lambda model: loss(model, batch, *extra), module, mutable=mutable)
-        with nn.intercept_methods(functools.partial(_intercept, Dropouts(batch.keys))):
-            result, changed = apply(variables, rngs=rngs)
+        try:
+            result, changed = apply(variables, rngs=_streams(batch.keys, rngs))
+        except errors.InvalidRngError as error:
+            raise ValueError(
+                "The model draws random numbers that it has no key for. Pass "
+                "key=jax.random.key(0) to train_init, accumulate_grads or check_split; to "
+                f"evaluate, make its layers deterministic. flax says: {error}"
+            ) from error
         new = _as_state({name: changed[name] for name in state})
         for name in state.keys() - {_STATS}:
             if len(jax.tree.leaves(new[name])) > len(jax.tree.leaves(state[name])):
@@ -141,6 +153,14 @@ def merge(params: PyTree, state: PyTree) -> dict[str, Any]:
     return jax.tree.map(jnp.copy, {"params": params, **state})
 
 
+def _streams(keys: jax.Array | None, names: Sequence[str]) -> dict[str, jax.Array]:
+    """Gives each stream a key of its own, since flax does not mix a stream's name into it."""
+    if keys is None:
+        return {}
+    others = enumerate(["params", *names], _FIRST_STREAM)
+    return {name: jax.random.fold_in(keys[0], n) for n, name in others} | {"dropout": keys[0]}
+
+
 def _as_state(collections: Mapping[str, Any]) -> dict[str, Any]:
     """Joins the variables of each batch norm into one state."""
 
@@ -155,16 +175,3 @@ def _as_state(collections: Mapping[str, Any]) -> dict[str, Any]:
         return BatchNormState(node["mean"], node["var"])
 
     return {name: join(tree) if name == _STATS else tree for name, tree in collections.items()}
-
-
-def _intercept(dropouts: Dropouts, method: Any, args: Any, kwargs: Any, context: Any) -> Any:
-    def dropout(inputs: jax.Array, deterministic: bool | None = None, rng: Any = None) -> Any:
-        def call(x: jax.Array, key: jax.Array | None) -> jax.Array:
-            return method(x, deterministic, key)
-
-        if rng is not None:
-            return call(inputs, rng)
-        return dropouts.apply(context.module, inputs, deterministic, call)
-
-    ours = type(context.module) is nn.Dropout and context.method_name == "__call__"
-    return (dropout if ours else method)(*args, **kwargs)

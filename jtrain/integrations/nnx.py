@@ -1,7 +1,7 @@
 """flax NNX modules: a `BatchNorm` to import in place of flax's, `split` and `merge`."""
 
-import warnings
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
@@ -13,7 +13,7 @@ from jtrain._src.core.tree import PyTree
 from jtrain._src.nn.batchnorm import BatchNormState
 from jtrain._src.train.call import LossFn
 from jtrain._src.train.objective import as_loss
-from jtrain.integrations._flax import Dropouts, apply_norm
+from jtrain.integrations._flax import apply_norm
 from jtrain.integrations._norm import Running, with_mask, without_mask
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def split(
     """Takes an NNX model apart into what jtrain's functions take.
 
     `loss_fn` keeps the mode that the model is in now. For one to evaluate with, call `model.eval()`
-    and split again. If the run has a key, each `nnx.Dropout` draws from it.
+    and split again. If the run has a key, it is mixed into the model's random streams.
 
     Args:
       model: any `nnx.Module`. It is not changed, here or by training.
@@ -70,6 +70,7 @@ def split(
 
     Raises:
       TypeError: if `model` is no `nnx.Module`.
+      ValueError: if `wrt` selects no variable.
 
     Examples:
       >>> model = nnx.Linear(3, 1, use_bias=False, rngs=nnx.Rngs(0))
@@ -79,22 +80,15 @@ def split(
     """
     graph, params, state = _parts(model, wrt)
     if wrt is not nnx.Param and not jax.tree.leaves(params):
-        warnings.warn(f"The model has no variable that is {wrt}, so nothing trains.", stacklevel=2)
+        raise ValueError(f"The model has no variable that is {wrt}, so nothing would train.")
 
     def loss_fn(params: PyTree, state: PyTree, batch: Batch, *extra: PyTree) -> Loss:
         model = nnx.merge(graph, params, with_mask(state, batch.mask), copy=True)
-        dropouts = Dropouts(batch.keys)
-        for _, layer in nnx.iter_modules(model):
-            if type(layer) is nnx.Dropout:
-                _Dropout.adopt(layer, dropouts)
-        # Other random layers keep their streams, which then follow the run's key too.
-        streams = [(v, v[...]) for _, v in nnx.iter_graph(model) if isinstance(v, nnx.RngKey)]
-        for stream, key in streams if batch.keys is not None else ():
-            stream[...] = _mixed(key, batch)
-        result = as_loss(loss(model, batch, *extra))
-        for stream, key in streams:
-            stream[...] = key
-        return result._replace(state=without_mask(_within(_values(model, wrt)[1], state)))
+        with _following(model, batch.keys):
+            result = as_loss(loss(model, batch, *extra))
+        new_params, new_state = map(_within, _values(model, wrt), (params, state))
+        written = jax.tree.map(lambda new, old: None if new is old else new, new_params, params)
+        return result._replace(state=without_mask(new_state), params=written)
 
     return loss_fn, params, state
 
@@ -141,8 +135,13 @@ def _parts(model: M, wrt: Any) -> tuple[Any, PyTree, PyTree]:
 
 
 def _values(model: Any, wrt: Any) -> tuple[PyTree, PyTree]:
+    """Returns what the variables store. Their hooks run when the model reads them."""
+
+    def stored(leaf: Any) -> Any:
+        return leaf.get_raw_value() if isinstance(leaf, nnx.Variable) else leaf
+
     params, state = nnx.state(model, wrt, ...)
-    return nnx.to_pure_dict(params), nnx.to_pure_dict(state)
+    return nnx.to_pure_dict(params, stored), nnx.to_pure_dict(state, stored)
 
 
 def _within(new: Any, old: Any) -> Any:
@@ -158,24 +157,34 @@ def _statistics(layer: BatchNorm) -> BatchNormState:
     return BatchNormState(layer.mean[...], layer.var[...])
 
 
-def _mixed(key: jax.Array, batch: Any) -> jax.Array:
-    piece = jax.random.bits(batch.keys[0], dtype=jnp.uint32)
-    return jax.vmap(jax.random.fold_in, (0, None))(key.ravel(), piece).reshape(key.shape)
+@contextlib.contextmanager
+def _following(model: Any, keys: jax.Array | None) -> Iterator[None]:
+    """Mixes the batch's key into the model's streams for a while, so that they follow the run's."""
+    if keys is None:
+        yield
+        return
+    salt = jax.random.bits(keys[0], dtype=jnp.uint32)
+    streams = [(v, v[...]) for _, v in nnx.iter_graph(model) if isinstance(v, nnx.RngKey)]
+    for stream, key in streams:
+        mixed = jax.vmap(jax.random.fold_in, (0, None))(key.ravel(), salt)
+        stream[...] = mixed.reshape(key.shape)
+    spare = nnx.RngStream(jax.random.fold_in(keys[0], salt), tag="dropout")
+    for _, layer in list(nnx.iter_modules(model)):
+        if isinstance(layer, nnx.Dropout) and layer.rngs is None:
+            layer.rngs = _Lent(spare)
+    yield
+    for stream, key in streams:
+        stream[...] = key
 
 
-class _Dropout(nnx.Dropout):
-    dropouts: Dropouts
+class _Lent(nnx.RngStream):
+    """A stream for a `Dropout` that has none. It adds no variable that a `scan` would have to map.
 
-    @classmethod
-    def adopt(cls, layer: Any, dropouts: Dropouts) -> None:
-        object.__setattr__(layer, "__class__", cls)
-        layer.dropouts = dropouts
+    As with any stream, flax refuses a draw from inside a transformation that was not given it.
+    """
 
-    def __call__(self, inputs: Any, *, deterministic: Any = None, rngs: Any = None) -> jax.Array:
-        def call(x: jax.Array, key: jax.Array | None) -> jax.Array:
-            source = rngs if key is None else key
-            return nnx.Dropout.__call__(self, x, deterministic=deterministic, rngs=source)
+    def __init__(self, stream: nnx.RngStream) -> None:
+        self.draw = stream.__call__
 
-        if isinstance(rngs, jax.Array):
-            return call(inputs, None)
-        return self.dropouts.apply(self, inputs, deterministic, call)
+    def __call__(self) -> jax.Array:
+        return self.draw()

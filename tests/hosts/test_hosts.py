@@ -149,6 +149,13 @@ def test_processes_that_nothing_joins_are_refused_unless_they_mean_it(fed):
         assert got["part"] == got["part of a mixture"] == got["pmap"][0] == part
 
 
+def test_processes_that_would_train_apart_are_refused_unless_they_mean_it(fed):
+    for host in fed:
+        no_mesh, local, seeded = host["apart"]
+        assert "jax.local_devices()" in no_mesh and local == -1
+        assert "['w'] differs between the processes" in seeded
+
+
 def test_processes_whose_data_disagree_are_refused(fed):
     for host in fed:
         assert "the same scalars" in host["scalars"]

@@ -247,6 +247,20 @@ def unjoined(mesh):
     return {k: outcome(lambda way=way: next(iter(way())).data.tolist()) for k, way in ways.items()}
 
 
+def apart(mesh):
+    """Returns what becomes of runs whose processes would each train a model of their own."""
+    local, sgd = jax.sharding.Mesh(np.array(jax.local_devices()), ("data",)), optax.sgd(1)
+
+    def train(mesh):
+        step = jt.make_train_step(lambda w, _, batch: w * batch.data, sgd, mesh=mesh)
+        return step(jt.train_init(0.0, None, sgd, mesh=mesh), np.ones(2))[0].params.item()
+
+    def seeded():
+        return jt.train_init({"w": jnp.full(2, 1.0 + jax.process_index())}, None, sgd, mesh=mesh)
+
+    return [outcome(lambda: train(None)), outcome(lambda: train(local)), outcome(seeded)]
+
+
 def short(mesh):
     """Returns default batches from a source that tells which process read each example."""
     source = table(7, lambda i: {"x": i + jax.process_index() / 10})
@@ -260,6 +274,7 @@ def feeding(streams, joins=()):
     shuffled = np.random.default_rng(own).permutation(9)
     return {
         "unjoined": unjoined(mesh),
+        "apart": apart(mesh),
         "short": short(mesh),
         "mixed": mixed_batches(mesh, start=2, workers=own),
         "streams": [streamed(mesh, *arguments) for arguments in streams],

@@ -58,7 +58,7 @@ def test_a_ragged_step_and_a_checkpoint(library, tmp_path):
     ("library", "runner"), list(zip(THEIRS, ["jit", "auto", "explicit"], strict=True))
 )
 @pytest.mark.every_jax
-def test_a_stock_batch_norm_sees_the_whole_batch_and_warns_of_padding(library, runner):
+def test_a_stock_batch_norm_sees_the_whole_batch_and_refuses_padding(library, runner):
     loss_fn, params, state, _ = THEIRS[library]()
 
     def fn(shared, batch, _=None):
@@ -68,5 +68,5 @@ def test_a_stock_batch_norm_sees_the_whole_batch_and_warns_of_padding(library, r
     assert_close((got.loss, jt.grad_stats(got.grads).norm), (want[0], optax.tree.norm(want[1])))
     whole = jax.jit(loss_fn)(params, state, jt.Batch(X, np.ones(SIZE, bool)))
     assert_close(got.state, whole.state, 1e-6)  # flax keeps its statistics in float32.
-    with pytest.warns(UserWarning, match="ignores batch.mask"):
+    with pytest.raises(ValueError, match=r"ignores batch\.mask"):
         jax.eval_shape(fn, (params, state), BATCH)

@@ -63,9 +63,9 @@ def test_padding_does_not_copy_a_token_mask():
     masks = np.array([[1.0, 1], [1, 0], [1, 0]])
     assert halves(loss_fn, masks).weight == 4
     dataset = jt.DistributedDataset(masks)
-    with pytest.raises(ValueError, match=r'does not depend on batch.mask.*last="short".*"drop"'):
-        jt.evaluate(loss_fn, 1.0, None, dataset.batches(4))
-    assert jt.evaluate(loss_fn, 1.0, None, dataset.batches(2, last="short")).weight == 4
+    with pytest.raises(ValueError, match=r'ignores batch.mask.*last="short".*"drop"'):
+        jt.evaluate(loss_fn, 1.0, None, dataset.batches(4, last="pad"))
+    assert jt.evaluate(loss_fn, 1.0, None, dataset.batches(2)).weight == 4
 
 
 def test_time_major_inputs_are_not_masked_along_time():
@@ -73,35 +73,6 @@ def test_time_major_inputs_are_not_masked_along_time():
     parts = jt_nnx.split(model, lambda m, b: m(b.data.swapaxes(0, 1)).swapaxes(0, 1) ** 3)
     with pytest.raises(ValueError, match="another axis than the examples"):
         jt.accumulate_grads(*parts, jt.Batch(np.ones((4, 4, 2)), np.arange(4) < 3))
-
-
-def masked_softmax(x, mask):
-    return jax.nn.logsumexp(x @ x.T, 1, where=mask[None])
-
-
-def scanned(x, mask):
-    return jax.lax.scan(lambda x, _: (x - x.mean(0, keepdims=True), None), x, length=2)[0]
-
-
-@pytest.mark.parametrize(
-    ("fn", "warns"),
-    [
-        (lambda x, mask: x - x.mean(0, keepdims=True), True),
-        (lambda x, mask: jax.nn.logsumexp(x @ x.T, 1), True),
-        (lambda x, mask: x - jnp.median(x, 0, keepdims=True), True),
-        (lambda x, mask: x - x.sum(0, keepdims=True) / mask.sum(), True),
-        (scanned, True),
-        (lambda x, mask: x - x.mean(0, keepdims=True, where=mask[:, None]), False),
-        (lambda x, mask: x - ((jnp.arange(4) < mask.sum()) @ x)[None], False),
-        (lambda x, mask: x - x.max() + x.mean(1, keepdims=True), False),
-        (masked_softmax, False),
-    ],
-)
-def test_a_reduction_that_ignores_the_mask_warns(fn, warns, recwarn):
-    batch = jt.Batch(np.ones((4, 2)), np.arange(4) < 3)
-    jax.eval_shape(lambda: halves(lambda w, _, b: fn(w * b.data, b.mask), batch))
-    found = [w for w in recwarn if 'last="short"' in str(w.message)]
-    assert len(found) == warns and all("test_any_loss.py" in str(w.message) for w in found)
 
 
 def test_flattened_losses_and_a_scalar_in_the_batch():
@@ -258,7 +229,7 @@ def test_a_masked_batch_sends_one_example_and_is_not_gathered():
 def test_evaluate_and_predict_in_pieces():
     x, w = RNG.normal(size=(11, 3)), RNG.normal(size=(3, 2))
     mesh = mesh_of(2)
-    batches = jt.DistributedDataset(x).batches(4, mesh=mesh)
+    batches = jt.DistributedDataset(x).batches(4, mesh=mesh, last="pad")
 
     def fn(w, _, batch, offset):
         return {"y": batch.data @ w + offset}

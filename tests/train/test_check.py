@@ -11,7 +11,7 @@ PARAMS = {"w": RNG.normal(size=(5, 6)), "bias": np.ones((1, 6)), "norm": jt.batc
 STATE = {"norm": jt.batchnorm_init(6)[1], "theirs": jnp.zeros(6)}
 CAUSES = {
     "no mask": "mask=batch.mask",
-    "counts padding": "mask is not passed on",
+    "counts padding": "reads the length of the batch",
     "micro_batch": "depends on the split",
 }
 
@@ -57,4 +57,4 @@ def test_each_cause_is_named_and_no_other(fault):
     report = check(fault)
     assert not report.ok
     assert [name for name, words in CAUSES.items() if words in str(report)] == [fault]
-    assert fault == "no mask" or "Worst leaves: " in str(report)
+    assert fault != "micro_batch" or "Worst leaves: " in str(report)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jtrain as jt
-from tests.support import assert_close, assert_same, mesh_of
+from tests.support import assert_close, compilations, mesh_of
 
 X = np.random.default_rng(0).normal(1000, 2, size=(23, 2))
 
@@ -25,35 +25,40 @@ def setup():
     return params, {"first": layer, "frozen": layer, "calls": jnp.zeros(())}
 
 
+@pytest.mark.parametrize("last", ["short", "pad"])
 @pytest.mark.parametrize("mesh", [None, mesh_of(4), mesh_of(3, explicit=True)])
-def test_each_example_counts_once_and_nothing_compiles_twice(x64, mesh):
-    (params, state), traces = setup(), []
-
-    def counted(*args, training):
-        traces.append(training)
-        return loss(*args, training=training)
-
-    test_loss, train_loss = (functools.partial(counted, training=t) for t in (False, True))
+def test_each_example_counts_once_and_nothing_compiles_twice(x64, mesh, last):
+    params, state = setup()
     for seed in range(2):
-        traces.clear()
-        batches = jt.DistributedDataset(X).batches(5, seed=seed, mesh=mesh)
-        got = jt.evaluate(test_loss, params, state, batches, mesh=mesh)
+        test_loss, train_loss = (functools.partial(loss, training=t) for t in (False, True))
+        batches = jt.DistributedDataset(X).batches(5, seed=seed, mesh=mesh, last=last)
+        with compilations() as compiled:
+            got = jt.evaluate(test_loss, params, state, batches, mesh=mesh)
+            new = jt.recalibrate(train_loss, params, state, batches, mesh=mesh)
         assert_close(
             got,
             jt.Evaluation(X[X > 1000].mean() / (1 + 1e-5), (X > 1000).sum(), {"x": X[:, 0].mean()}),
         )
-        new = jt.recalibrate(train_loss, params, state, batches, mesh=mesh)
         assert_close(new, {**state, "first": jt.BatchNormState(X.mean(0), X.var(0, ddof=1))})
-    assert not traces
+    assert not compiled
 
 
-def test_plain_ragged_batches_and_none_at_all(x64):
+def test_plain_ragged_batches(x64):
     got = jt.evaluate(lambda p, s, b: b.data, None, None, [X[:2], X[2:2], X[2:]], mesh=mesh_of(4))
     assert_close(got.loss, X.mean())
-    with pytest.warns(UserWarning, match="batches is empty"):
-        assert_same(jt.evaluate(loss, None, None, []), jt.Evaluation(0, 0, None))
-    with pytest.warns(UserWarning, match="batches is empty"):
-        assert_same(jt.recalibrate(loss, *setup(), []), setup()[1])
+
+
+@pytest.mark.parametrize("call", [jt.evaluate, jt.predict, jt.recalibrate])
+def test_a_spent_generator_is_an_error(call):
+    with pytest.raises(ValueError, match="used it up"):
+        call(lambda p, s, batch: batch.data, None, None, iter([]))
+
+
+def test_predictions_of_several_widths_are_refused_at_the_second_batch():
+    batches = iter([np.ones((2, 3)), np.ones((2, 2)), None])
+    with pytest.raises(ValueError, match=r"batch 1's result has shape \(0, 2\).*Pad"):
+        jt.predict(lambda p, s, batch: batch.data, None, None, batches)
+    assert list(batches) == [None]
 
 
 def test_counts_stay_exact_past_two_to_the_24():

@@ -50,7 +50,7 @@ def test_a_rebuilt_state_cannot_be_pooled():
 
 
 def test_a_layer_without_a_mask_on_the_padding_of_a_dataset():
-    (batch,) = jt.DistributedDataset(X).batches(16)
+    (batch,) = jt.DistributedDataset(X).batches(16, last="pad")
     with pytest.raises(ValueError, match=r"mask=batch\.mask"):
         jt.accumulate_grads(model(mask=None), PARAMS, STATE, batch)
     report = jt.check_split(model(mask=None), PARAMS, STATE, batch)
@@ -67,7 +67,7 @@ def test_a_mask_that_is_made_from_the_data_alone(wrap):
         return jt.accumulate_grads(wrap(loss_fn), PARAMS, STATE, x, **options)
 
     assert_close(run(X).state.mean, 0.1 * X[X[:, 0] > 0].mean(0), 1e-6)
-    with pytest.warns(UserWarning, match=r"test_guards.py.*ignores batch\.mask"):
+    with pytest.raises(ValueError, match=r"test_guards.py.*ignores batch\.mask"):
         run(X[:13])
 
 
@@ -104,7 +104,7 @@ def test_check_split_sees_a_metric_that_counts_padding():
         return jt.Loss(w * batch.data, metrics={"mean": batch.data.mean()})
 
     report = str(jt.check_split(loss_fn, 1.0, None, np.arange(2.0)))
-    assert "metrics['mean']" in report and "mask is not passed on" in report
+    assert "test_guards.py" in report and "mask is not passed on" in report
 
 
 def test_recalibrating_on_nan():

@@ -186,7 +186,9 @@ def test_a_whole_run_ends_at_the_same_parameters_on_three_splits():
             loss_fn, optimizer, micro_batches=micro_batches, mesh=mesh, norm_over="batch"
         )
         run = jt.train_init(params, state, optimizer, key=jax.random.key(0), mesh=mesh)
-        for batch in jt.DistributedDataset(data).batches(10, seed=0, epochs=8, mesh=mesh):
+        for batch in jt.DistributedDataset(data).batches(
+            10, seed=0, epochs=8, mesh=mesh, last="pad"
+        ):
             run, _ = step(run, batch)
         ends.append((run.params, run.model_state))
     assert np.abs(ends[0][0]["head"]["w"] - params["head"]["w"]).max() > 0.1

@@ -34,7 +34,7 @@ def test_a_scaled_loss_trains_in_float16_as_in_float32(sharded):
     state, info = step(jt.train_init(params, None, optimizer, mesh=mesh), x)
     assert_close(state.params["w"], w - 1e6 * grad / 2, 2e-3)
     assert info.grad_stats.norm == pytest.approx(2 * limit, 1e-2)
-    assert (len(info), info.scalars()["loss_scale"]) == (5, 2**15)
+    assert info.loss_scale == info.scalars()["loss_scale"] == 2**15
 
 
 def test_an_overflow_changes_only_the_scale_and_it_survives_a_checkpoint(tmp_path):
@@ -130,7 +130,7 @@ def test_a_frozen_leaf_has_no_gradient_and_a_mistake_is_named():
     for wrong, message in [({"head": True}, "prefix"), (False, "no floats"), (1, "True or False")]:
         with pytest.raises((TypeError, ValueError), match=message):
             jt.train_init(params, None, adam, trainable=wrong)
-    for first, second in [(flags, None), (None, flags)]:
+    for first, second in [(flags, True), (flags, {"base": True, "head": False}), (None, flags)]:
         state = jt.train_init(params, None, adam, trainable=first)
         with pytest.raises(ValueError, match="the same trainable"):
             jt.make_train_step(adapted, adam, trainable=second)(state, x)

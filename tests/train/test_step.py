@@ -46,7 +46,7 @@ def images(size, side=4):
 
 
 @pytest.mark.parametrize("mesh", [None, mesh_of(4), mesh_of(3, explicit=True)])
-def test_one_compilation_a_run(mesh):
+def test_one_compilation_for_each_shape(mesh):
     params, state = conv_net(1)
     step = jt.make_train_step(conv_loss, OPTIMIZER, micro_batches=2, norm_over=2, mesh=mesh)
     run = jt.train_init(params, state, OPTIMIZER, key=jax.random.key(0), mesh=mesh)
@@ -56,7 +56,7 @@ def test_one_compilation_a_run(mesh):
             opt_state = jt.set_hyperparams(jt.status(run.opt_state)[1], clip_threshold=None)
             run = run._replace(opt_state=jt.restart(opt_state, 0.1))
         run, _ = step(run, jax.device_get(batch))
-    assert (len(compilations), run.step) == (1, 7)
+    assert (len(compilations), run.step) == (2, 7)
 
 
 @pytest.mark.parametrize("norm_over", ["batch", "micro_batch", 2])
@@ -176,7 +176,7 @@ def test_an_explicitly_sharded_batch_needs_no_mesh_argument():
         return w * batch.data
 
     mesh = mesh_of(4, explicit=True)
-    (batch,) = jt.DistributedDataset(np.arange(7.0)).batches(8, mesh=mesh)
+    (batch,) = jt.DistributedDataset(np.arange(7.0)).batches(8, mesh=mesh, last="pad")
     step = jt.make_train_step(loss_fn, optax.sgd(1.0), micro_batches=2)
     run, _ = step(jt.train_init(0.0, None, optax.sgd(1.0), mesh=mesh), batch)
     assert_close(jt.evaluate(loss_fn, run.params, None, [batch]).loss, -9, 1e-6)

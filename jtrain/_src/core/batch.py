@@ -13,12 +13,17 @@ from jtrain._src.core.intake import for_device, is_text_column, plain, stays_on_
 from jtrain._src.core.tree import PyTree
 
 
+class PaddingError(ValueError):
+    """The masked rows of a batch could change a result."""
+
+
 class Batch(NamedTuple):
     """Examples along a leading axis of length B.
 
     Attributes:
       data: a pytree of `(B, ...)` arrays, and of scalars that all examples share.
-      mask: `(B,)`, true for real examples. A loss function always gets one.
+      mask: `(B,)`, true for real examples. A loss function always gets one. It may ignore that of
+        a batch that came without, which is all true.
       keys: `(B,)` PRNG keys, one for each example, or None where no key was given.
     """
 
@@ -35,14 +40,17 @@ class Loss(NamedTuple):
       weights: a weight for each of `values`, such as a mask of real tokens. No gradient flows
         through them.
       state: the new model state. It is required in training if the state has leaves.
-      metrics: a pytree. A leaf of the shape of `values` is averaged with `weights`; any other is
-        averaged over the real examples, or is a scalar of the whole batch.
+      metrics: a pytree. A leaf with a row for each example is averaged over the real ones, and
+        with `weights` if it has the shape of `values`. Any other is reported as it is.
+      params: new values for parameters, as when a layer clips its weights. It is nested as they
+        are, with None for those that stay. The step adds its update to these.
     """
 
     values: jax.Array
     weights: jax.Array | None = None
     state: PyTree = None
     metrics: PyTree = None
+    params: PyTree = None
 
 
 def as_batch(batch: Batch | PyTree) -> Batch:

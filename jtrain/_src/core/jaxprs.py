@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 from jtrain._src.core.extend import core, partial_eval
 from jtrain._src.core.tree import structure_of
@@ -93,6 +94,25 @@ def for_platform(program: Any, platform: str | None) -> Any:
         return eqn.replace(params=params, effects=_remaining(eqn.effects, [branch]))
 
     return _rewrite(program, choose)
+
+
+def with_own_constants(program: Any) -> Any:
+    """Returns a program that holds copies of its NumPy arrays, since those may change."""
+
+    def copied(node: Any) -> Any:
+        consts = node.consts if isinstance(node, core.ClosedJaxpr) else ()
+        if not any(isinstance(x, np.ndarray) for x in consts):
+            return node
+        return node.replace(
+            consts=[np.array(x) if isinstance(x, np.ndarray) else x for x in consts]
+        )
+
+    def change(eqn: core.JaxprEqn) -> core.JaxprEqn:
+        params = {name: copied(value) for name, value in eqn.params.items()}
+        same = all(map(operator.is_, params.values(), eqn.params.values()))
+        return eqn if same else eqn.replace(params=params)
+
+    return copied(_rewrite(program, change))
 
 
 def equations(jaxpr: core.Jaxpr) -> Iterator[tuple[str, list[Any], list[Any]]]:

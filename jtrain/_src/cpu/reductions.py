@@ -25,11 +25,14 @@ _KINDS: dict[str, tuple[Callable[..., Any], float]] = {
 }
 
 
-def _foldable(x: jax.Array, axes: range) -> bool:
+def _is_local(x: jax.Array) -> bool:
     mesh = jax.typeof(x).sharding.mesh
-    local = len(mesh.manual_axes) == len(mesh.axis_names)
+    return len(mesh.manual_axes) == len(mesh.axis_names)
+
+
+def _foldable(x: jax.Array, axes: range) -> bool:
     large = not jax.export.is_symbolic_dim(x.size) and x.size >= _LARGE
-    return local and large and np.prod(x.shape[axes.start : axes.stop]) % _FOLDS == 0
+    return _is_local(x) and large and np.prod(x.shape[axes.start : axes.stop]) % _FOLDS == 0
 
 
 def reduce_together(
@@ -73,7 +76,7 @@ def _sum_and_dot_jvp(primals: Any, tangents: Any) -> Any:
 
 def affine(x: jax.Array, scale: jax.Array, offset: jax.Array) -> jax.Array:
     """Returns `x * scale + offset`. The gradients of the last two come from one `sum_and_dot`."""
-    if not _foldable(x, _INNER):
+    if not _is_local(x):
         return _affine(x, scale, offset)
     return _affine_p.bind(*varying((x, scale, offset), varying_axes((x, scale, offset))))
 

@@ -148,6 +148,7 @@ def batchnorm_apply(
     if training and not use_global_stats:
         devices, size = extent(state, len(channels_last), mask is not None, axis_name, group_size)
         y, seen, statistics = _train(channels_last, mask, gamma, beta, eps, devices, size)
+        seen = lax.stop_gradient(seen)  # Running statistics are constants to a later call.
         state = _record(state, Seen(seen, jnp.asarray(momentum, wide), bool(unbiased)))
     else:
         runs, mask = _as_runs(channels_last, mask, None)

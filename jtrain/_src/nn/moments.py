@@ -59,7 +59,8 @@ def measure(x: jax.Array, mask: jax.Array | None, axis: AxisName) -> tuple[jax.A
     # The sum of squares overflows long before their mean does; a power of two costs no digits.
     scale = 2.0 ** -math.ceil(math.log2(max(rows * run, 1)))
     first, second = psum(sum_and_dot(centered, centered * scale), axis)
-    return centered, Moments(count, shift, divide(first, count), divide(second, count * scale))
+    second = second / (jnp.maximum(count, 1) * scale)
+    return centered, Moments(count, shift, divide(first, count), second)
 
 
 def keep(mask: jax.Array | None, x: jax.Array) -> jax.Array:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jtrain._src.core.batch import PaddingError
 from jtrain._src.core.collectives import AxisName, axis_names, axis_size
 from jtrain._src.nn.moments import Moments
 
@@ -23,6 +24,9 @@ class Scope(NamedTuple):
       axis: the devices that hold more of the same batch.
       partial: whether more of the batch is to come, so that the layers must tell what they saw.
       evaluating: whether the layers must be frozen.
+      empty: whether the batch has no examples, and its one row only stands in for them.
+      ungrouped: whether the layers must do without groups, their own too. The loss is then only
+        traced, to see what its mask reaches. Groups change nothing about that, but hide the rows.
     """
 
     rows: int
@@ -31,6 +35,8 @@ class Scope(NamedTuple):
     axis: tuple[Hashable, ...] = ()
     partial: bool = False
     evaluating: bool = False
+    empty: bool = False
+    ungrouped: bool = False
 
 
 @jax.tree_util.register_dataclass
@@ -72,10 +78,12 @@ def extent(
             "a loss_fn that passes training=False, or is split from a model in evaluation mode."
         )
     if scope.masked and not has_mask:
-        raise ValueError(
+        raise PaddingError(
             f"{name} got no mask, but the batch has one, and the padding would count in its "
             "statistics. Pass mask=batch.mask, or mask=batch.mask[:, None] & real_tokens."
         )
+    if scope.ungrouped:
+        return axis, None
     if group_size is None and scope.group is not None:
         if rows != scope.rows:
             raise ValueError(

@@ -16,6 +16,8 @@ from jtrain._src.stats import grad_norm
 
 # The scale stays within these powers of two, however long a run of good or of bad steps is.
 _LEAST, _MOST = 2.0**-24, 2.0**64
+# The scale to begin with, by default. float16 ends just below twice this.
+_USUAL = 2.0**15
 
 
 class LossScaleState(NamedTuple):
@@ -41,7 +43,7 @@ class LossScaleState(NamedTuple):
 def dynamic_loss_scale(
     inner: optax.GradientTransformation,
     *,
-    initial: float = 2.0**15,
+    initial: float = _USUAL,
     growth_interval: int = 2000,
     factor: float = 2.0,
 ) -> optax.GradientTransformationExtraArgs:
@@ -49,7 +51,8 @@ def dynamic_loss_scale(
 
     The step finds the scale in the optimizer's state, multiplies the loss by it, and divides the
     gradient again, so every part of a chain sees true gradients. A gradient that is not finite
-    skips the step and lowers the scale.
+    skips the step and lowers the scale, unless the loss is not finite either. A scale that has been
+    lowered until the scaled gradient's norm is below one grows back without waiting.
 
     In a loop of your own, multiply the loss by `state.loss_scale`, make this the outermost
     transformation, and give `update` the gradient as it comes.
@@ -90,11 +93,11 @@ def dynamic_loss_scale(
         updates: PyTree, state: LossScaleState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, LossScaleState]:
         grads = unscaled(updates, state.loss_scale)
-        finite = jnp.isfinite(grad_norm(grads))
+        finite = jnp.isfinite(norm := grad_norm(grads))
         updates, moved = inner.update(grads, state.inner_state, params, **extra)
         updates = jax.tree.map(lambda x: _or_nothing(finite, x), updates, is_leaf=rows.is_rows)
         moved = select(finite, moved, state.inner_state)
-        return updates, adjusted(state, finite, ~finite)._replace(inner_state=moved)
+        return updates, adjusted(state, finite, ~finite, norm)._replace(inner_state=moved)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -104,10 +107,17 @@ def unscaled(grads: PyTree, scale: jax.Array) -> PyTree:
     return structure.unflatten([scaled(leaf, 1 / scale.astype(float)) for leaf in leaves])
 
 
-def adjusted(state: LossScaleState, good: jax.Array, overflowed: jax.Array) -> LossScaleState:
-    """Counts a gradient. One that is neither good nor overflowed changes nothing."""
-    steps = increment(state.good_steps, good)
-    grows, scale = good & (steps >= state.growth_interval), state.loss_scale
+def adjusted(
+    state: LossScaleState, good: jax.Array, overflowed: jax.Array, norm: jax.Array
+) -> LossScaleState:
+    """Counts a gradient of this true norm. One that is neither good nor overflowed does nothing.
+
+    Bad examples make gradients NaN at any scale. If they come more often than the scale grows, they
+    would drive it to nothing. So a lowered scale grows back at once while gradients are tiny at it.
+    """
+    steps, scale = increment(state.good_steps, good), state.loss_scale
+    too_low = (state.overflows > 0) & (scale < _USUAL) & (norm * scale < 1)
+    grows = good & (too_low | (steps >= state.growth_interval))
     scale = jnp.where(grows, jnp.minimum(scale * state.growth_factor, _MOST), scale)
     return state._replace(
         loss_scale=jnp.where(overflowed, jnp.maximum(scale / state.growth_factor, _LEAST), scale),

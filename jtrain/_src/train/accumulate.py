@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from jtrain._src.core.batch import Batch, as_batch
+from jtrain._src.core.batch import Batch, PaddingError, as_batch
 from jtrain._src.core.checks import check_arrays, check_flags, check_key
 from jtrain._src.core.collectives import AxisName, psum
 from jtrain._src.core.intake import for_device
-from jtrain._src.core.tree import PyTree, cast_like, divide, is_float, widen
+from jtrain._src.core.programs import Traced
+from jtrain._src.core.tree import PyTree, cast_like, divide, is_float, named_leaves, widen
 from jtrain._src.sparse.stale import check_settled
 from jtrain._src.stats import grad_norm
 from jtrain._src.train import model_state, pieces
@@ -23,6 +24,7 @@ from jtrain._src.train.pieces import Totals
 from jtrain._src.train.precision import checked_dtype, computing_in
 from jtrain._src.train.split import Split, checked_split, located, on_devices
 from jtrain._src.train.whole import keyed, whole
+from jtrain._src.train.written import overwritten
 
 
 class Accumulated(NamedTuple):
@@ -35,6 +37,8 @@ class Accumulated(NamedTuple):
       state: the new model state.
       metrics: the loss's metrics, over the whole batch.
       noise_scale: the gradient noise scale in examples, or None if it was not asked for.
+      params: None, unless the loss wrote to parameters: then all of them, as it left them. Add
+        the optimizer's update to these.
     """
 
     grads: PyTree
@@ -43,6 +47,7 @@ class Accumulated(NamedTuple):
     state: PyTree
     metrics: PyTree
     noise_scale: jax.Array | None
+    params: PyTree = None
 
 
 def accumulate_grads(
@@ -63,8 +68,8 @@ def accumulate_grads(
     """Like `jax.value_and_grad` of the whole batch's mean loss, however the batch is cut.
 
     This is the training step without its optimizer. The loss is traced on the whole batch, and
-    `microbatch` runs it in pieces. Outside `jit`, each `loss_fn` is compiled once, with the values
-    that it closes over then, so pass what changes as `extra`.
+    `microbatch` runs it in pieces. Outside `jit`, it is traced at every call, and compiled again
+    only if the trace differs, so a loop is faster under `jit`.
 
     Args:
       loss_fn: `loss_fn(params, state, batch, *extra)`, where `batch` is a `Batch` of all the
@@ -122,11 +127,8 @@ def accumulate_grads(
     frozen = jax.tree.map(lambda x, own: x if own is None else None, params, trained)
     fixed = loss_fn, split, dtype, bool(noise_scale)
     args = trained, state, batch, (key, extra, frozen)
-    if _hashable(loss_fn) and not any(
-        isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args)
-    ):
-        return _compiled_once(*fixed, *args)
-    return jax.jit(functools.partial(_placed, *fixed))(*args)
+    result = Traced(functools.partial(_placed, *fixed), *args)(*args)
+    return result._replace(params=overwritten(params, result.params) if result.params else None)
 
 
 def _placed(
@@ -144,25 +146,17 @@ def _placed(
     automatic = split.micro_batches > 1 or split.memory is not None
     placed = located(split, args[0], (params, args[1]), automatic)
     grads, new = (specs_of(tree, placed.devices.mesh) for tree in (params, state))
-    specs = Accumulated._make([PartitionSpec()] * 6)._replace(grads=grads, state=new)
+    specs = Accumulated._make([PartitionSpec()] * 7)._replace(grads=grads, state=new)
     return on_devices(local, placed, params, state, *args, specs=specs)
-
-
-_compiled_once = jax.jit(_placed, static_argnums=(0, 1, 2, 3))
-
-
-def _hashable(fn: Any) -> bool:
-    try:
-        hash(fn)
-    except TypeError:
-        return False
-    return True
 
 
 def accumulate(
     loss_fn: LossFn, split: Split, params: PyTree, state: PyTree, batch: Batch, noise: bool = False
 ) -> Accumulated:
-    """`accumulate_grads`, for checked arguments and a batch with its keys."""
+    """`accumulate_grads`, for checked arguments and a batch with its keys.
+
+    The result's `params` are only those that were written to, by name.
+    """
 
     def piecewise(split: Split, shared: Any, batch: Batch) -> Accumulated:
         params, state = shared
@@ -171,14 +165,17 @@ def accumulate(
 
     apart: Any = None
     if split.shows_pieces or noise:
-        apart = pieces.each_device(piecewise, split, (params, state), batch)
+        try:
+            apart = pieces.each_device(piecewise, split, (params, state), batch)
+        except PaddingError as error:
+            raise PaddingError(
+                f"{error} With norm_over='micro_batch' or noise_scale, the pieces are padded to "
+                "one size, so micro_batches, devices and groups must also divide every batch."
+            ) from None
     if split.shows_pieces:
         return apart
     fn, args = whole_gradient(loss_fn, split, params, state, batch)
-    grads, outcome = fn(*args)
-    result = _means(
-        Totals(grads, outcome.sums, outcome.state, outcome.changed), split, params, state
-    )
+    result = _means(Totals(*fn(*args)), split, params, state)
     return result._replace(noise_scale=apart and apart.noise_scale)
 
 
@@ -192,16 +189,18 @@ def whole_gradient(
 
 def _means(totals: Totals, split: Split, params: PyTree, old: PyTree) -> Accumulated:
     """Sums over the user's own devices, in one all-reduce, and divides once."""
-    grads, sums, state, changed, spread = totals
-    moved = model_state.only(changed, old), model_state.only(changed, state)
+    grads, sums, (_, state, _, changed, written), spread = totals
+    before = {name: leaf for name, leaf in named_leaves(params, "") if name in written}
+    moved = (model_state.only(changed, old), before), (model_state.only(changed, state), written)
     change = model_state.change(*moved, sums.examples) if split.axis else None
     grads, sums, change, spread = psum((list(map(widen, grads)), sums, change, spread), split.axis)
     if split.axis:
-        state = rejoined(model_state.averaged(*moved, change, sums.examples, split.axis), old)
+        state, written = model_state.averaged(*moved, change, sums.examples, split.axis)
+        state = rejoined(state, old)
     divisor = sums.weight * sums.seed
     means = [divide(total, divisor) for total in grads]
     zeros = jax.tree.map(lambda leaf: leaf if is_float(leaf) else jnp.zeros_like(leaf), params)
     noise = None if spread is None else pieces.noise_scale(spread, grad_norm(means), sums)
     loss, weight, metrics = sums.means()
     grads = with_floats(zeros, cast_like(means, floats_of(params)))
-    return Accumulated(grads, loss, weight, state, metrics, noise)
+    return Accumulated(grads, loss, weight, state, metrics, noise, written)

@@ -7,64 +7,110 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jtrain._src.core.batch import Batch
+from jtrain._src.core.batch import Batch, Loss, batch_size
 from jtrain._src.core.checks import check_alike
-from jtrain._src.core.tree import PyTree, find, is_float, replace, select, structure_of
+from jtrain._src.core.tree import (
+    PyTree,
+    find,
+    is_float,
+    named_leaves,
+    replace,
+    select,
+    structure_of,
+)
 from jtrain._src.nn.batchnorm import BatchNormState
 from jtrain._src.nn.scope import Scope, ScopedState, Seen
-from jtrain._src.train.objective import Sums, add_up, as_loss
-from jtrain._src.train.padding import check_masked
+from jtrain._src.train.masking import check_masked, row_axes
+from jtrain._src.train.objective import Sums, add_up, as_loss, may_have_rows
+from jtrain._src.train.written import by_name, really_written
 
 LossFn: TypeAlias = Callable[..., Any]
 # flax's collection of variables whose gradient is their next value, such as the scales of fp8.
 _CARRIED = "_overwrite_with_gradient"
 
 
-class Outcome(NamedTuple):
+class Called(NamedTuple):
     """One call of a loss.
 
     Attributes:
-      sums: the sums of its values, weights and metrics.
+      loss: its values, weights and metrics.
       state: the new model state.
       seen: in a partial scope, the calls of each batch norm, by name.
-      scalars: those of its values and weights that it has reduced itself.
       changed: for each leaf of the state, None if the loss returned it untouched, and else `()`.
         That holds no arrays, so it is still known outside of `jit` and `scan`.
+      written: the parameters that it wrote to, by name.
     """
 
-    sums: Sums
+    loss: Loss
     state: PyTree
     seen: dict[str, tuple[Seen, ...]]
-    scalars: dict[str, jax.Array]
     changed: list[tuple[()] | None]
+    written: dict[str, jax.Array]
 
 
-def run(loss_fn: LossFn, scope: Scope, params: PyTree, state: PyTree, batch: Batch) -> Outcome:
-    """Calls the loss on a batch that has a mask."""
-    return _checked(loss_fn, scope, params, state, batch)(params, state, batch)
+class Model:
+    """A loss that has been checked on a batch, which has a mask, for calls on arguments like these.
+
+    Attributes:
+      call: `(params, state, batch) -> Called`. It is jitted, so that the checks and the calls
+        trace the user's code once between them.
+      rowed: for each metric, whether it has a row for each example or loss.
+    """
+
+    def __init__(
+        self, loss_fn: LossFn, scope: Scope, params: PyTree, state: PyTree, batch: Batch
+    ) -> None:
+        self._scope = scope
+        self.call = jax.jit(functools.partial(_call, loss_fn, scope))
+        shapes = jax.eval_shape(self.call, params, state, batch)
+        probe = self.call
+        if scope.masked or scope.group:
+            probe = jax.jit(functools.partial(_call, loss_fn, scope._replace(ungrouped=True)))
+        self.rowed = _rowed_metrics(probe, shapes.loss, (params, state), batch)
+        self._written = shapes.written and really_written(
+            lambda *args: self.call(*args).written, params, state, batch
+        )
+        if scope.masked:
+            # Pieces and the user's own devices are filled from other rows than their own.
+            copies = not (scope.axis or scope.partial)
+            check_masked(functools.partial(self._summed, probe), (params, state), batch, copies)
+
+    def __call__(self, params: PyTree, state: PyTree, batch: Batch) -> tuple[Sums, Called]:
+        """Returns the sums of the loss and its metrics, and the rest of the call."""
+        return self._summed(self.call, params, state, batch)
+
+    def add_up(self, loss: Loss, batch: Batch) -> Sums:
+        return add_up(loss, batch, self._scope, self.rowed)
+
+    def _summed(
+        self, call: Any, params: PyTree, state: PyTree, batch: Batch
+    ) -> tuple[Sums, Called]:
+        called = call(params, state, batch)
+        written = {name: called.written[name] for name in self._written}
+        return self.add_up(called.loss, batch), called._replace(loss=None, written=written)
 
 
 def gradient(
     loss_fn: LossFn, scope: Scope, params: PyTree, state: PyTree, batch: Batch
-) -> tuple[list[jax.Array], Outcome]:
+) -> tuple[list[jax.Array], Sums, Called]:
     """Returns the gradient of `sums.loss * sums.seed` for each leaf of floats."""
-    model = _checked(loss_fn, scope, params, state, batch)
+    model = Model(loss_fn, scope, params, state, batch)
 
-    def objective(floats: list[jax.Array], carried: Any) -> tuple[jax.Array, Outcome]:
-        outcome = model(with_floats(params, floats), _with(state, carried), batch)
-        return outcome.sums.loss * outcome.sums.seed, outcome
+    def objective(floats: list[jax.Array], carried: Any) -> tuple[jax.Array, Any]:
+        sums, called = model(with_floats(params, floats), _with(state, carried), batch)
+        return sums.loss * sums.seed, (sums, called)
 
     carried = state.get(_CARRIED) if isinstance(state, dict) else None
-    (grads, carried), outcome = jax.grad(objective, (0, 1), True)(floats_of(params), carried)
-    new = _with(outcome.state, carried)
-    marks = zip(outcome.changed, _changed(new, outcome.state), strict=True)
-    outcome = outcome._replace(state=new, changed=[() if () in pair else None for pair in marks])
+    (grads, carried), (sums, called) = jax.grad(objective, (0, 1), True)(floats_of(params), carried)
+    new = _with(called.state, carried)
+    marks = zip(called.changed, _changed(new, called.state), strict=True)
+    called = called._replace(state=new, changed=[() if () in pair else None for pair in marks])
     # Rows without weight may be NaN, and must not spoil what other rows add. Through batch norm,
     # though, they still move the loss of those.
     if scope.axis or scope.partial:
-        real, weighted = outcome.sums.examples > 0, outcome.sums.weighted > 0
+        real, weighted = sums.examples > 0, sums.weighted > 0
         grads = [jnp.where(real & (weighted | jnp.isfinite(grad)), grad, 0) for grad in grads]
-    return grads, outcome
+    return grads, sums, called
 
 
 def _with(state: PyTree, carried: PyTree) -> PyTree:
@@ -96,14 +142,27 @@ def handed(state: PyTree, scope: Scope) -> PyTree:
     return replace(state, BatchNormState, lambda name, old: ScopedState(*old, name, scope), "state")
 
 
-def _checked(loss_fn: LossFn, scope: Scope, params: PyTree, state: PyTree, batch: Batch) -> Any:
-    # Jitted, so that the check and the call trace the user's code once between them.
-    model = jax.jit(functools.partial(_call, loss_fn, scope))
-    if scope.masked:
-        # Groups hide the axis of examples, and change nothing about what the mask reaches.
-        plain = functools.partial(_call, loss_fn, scope._replace(group=None))
-        check_masked(plain if scope.group else model, (params, state), batch)
-    return model
+def _rowed_metrics(call: Any, loss: Loss, shared: Any, batch: Batch) -> list[bool]:
+    """A matrix can have as many rows as the batch has examples, so only the trace can tell."""
+    leaves = named_leaves(loss.metrics, "Loss.metrics")
+    fitting = may_have_rows(loss, batch_size(batch))
+    # Beside a scalar loss, rows in any other layout are reported as they are.
+    asked = [i for i, (_, x) in enumerate(leaves) if fitting[i] or (x.ndim and loss.values.ndim)]
+
+    def metrics(*args: Any) -> list[jax.Array]:
+        found = jax.tree.leaves(call(*args).loss.metrics)
+        return [found[i] for i in asked]
+
+    rowed = [False] * len(leaves)
+    for i, axes in zip(asked, row_axes(metrics, shared, batch) if asked else [], strict=True):
+        name, leaf = leaves[i]
+        rowed[i] = fitting[i] and (0 in axes or (bool(axes) and leaf.shape == loss.values.shape))
+        if axes and not rowed[i] and loss.values.ndim:
+            raise ValueError(
+                f"{name} has shape {leaf.shape}, but needs a row for each of the "
+                f"{batch_size(batch)} examples that loss_fn got, or to be reduced over them."
+            )
+    return rowed
 
 
 def _check_not_rebuilt(new: PyTree, old: PyTree) -> None:
@@ -122,7 +181,7 @@ def _given(batch: Batch) -> str:
     return f"loss_fn got a Batch. batch.data is {shapes}, and batch.keys is {keys}."
 
 
-def _call(loss_fn: LossFn, scope: Scope, params: PyTree, state: PyTree, batch: Batch) -> Outcome:
+def _call(loss_fn: LossFn, scope: Scope, params: PyTree, state: PyTree, batch: Batch) -> Called:
     try:
         loss = as_loss(loss_fn(params, handed(state, scope), batch))
     except (TypeError, ValueError, AttributeError) as error:
@@ -142,7 +201,10 @@ def _call(loss_fn: LossFn, scope: Scope, params: PyTree, state: PyTree, batch: B
         seen.update({name: layer.seen} if layer.seen else {})
         return BatchNormState(*layer)
 
-    if not scope.evaluating and (loss.state is not None or jax.tree.leaves(state)):
+    new = replace(loss.state, ScopedState, collect, "state")
+    if scope.evaluating:
+        state = new  # Only to be looked at.
+    elif jax.tree.leaves((new, state)):
         if loss.state is None:
             raise ValueError(
                 "loss_fn returned no state, but the model has one, so its running statistics "
@@ -150,10 +212,7 @@ def _call(loss_fn: LossFn, scope: Scope, params: PyTree, state: PyTree, batch: B
             )
         if scope.partial:
             _check_not_rebuilt(loss.state, state)
-        new = replace(loss.state, ScopedState, collect, "state")
-        if jax.tree.leaves((new, state)):
-            check_alike("Loss.state", new, "state", state, "Return the state as it came, updated.")
-            changed, state = _changed(new, state), select(mask.any(), new, state)
-    parts = {"The loss": loss.values, "Loss.weights": loss.weights}
-    scalars = {name: x for name, x in parts.items() if x is not None and not jnp.ndim(x)}
-    return Outcome(add_up(loss, mask), state, seen, scalars, changed)
+        check_alike("Loss.state", new, "state", state, "Return the state as it came, updated.")
+        changed, state = _changed(new, state), select(mask.any(), new, state)
+    bare = Loss(loss.values, loss.weights, metrics=loss.metrics)
+    return Called(bare, state, seen, changed, by_name(loss.params, params))

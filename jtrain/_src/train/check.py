@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jtrain._src.core.batch import Batch, as_batch, batch_size, pad
+from jtrain._src.core.batch import Batch, PaddingError, as_batch, batch_size, pad
 from jtrain._src.core.checks import check_arrays, check_key
 from jtrain._src.core.host import from_host, to_host
 from jtrain._src.core.jaxprs import equations
@@ -133,29 +132,26 @@ def check_split(
     def compare(name: str, split: Split, batch: Batch = batch) -> _Row:
         try:
             return _Row(name, _differences(result(split, batch), whole, metrics=name == "padding"))
+        except PaddingError as error:
+            return _Row(name, {}, f"A mask is not passed on: {error}")
         except (TypeError, ValueError) as error:
             return _Row(name, {}, str(error))
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        try:
-            whole = result(whole_split, batch)
-        except ValueError as error:
-            if batch.mask is None or "batch.mask" not in str(error):
-                raise
-            return SplitReport(False, f"Likely cause: {error}")
-        # Counts that divide the batch come first, so that cutting is tried apart from padding.
-        counts = sorted(range(2, min(size, 8) + 1), key=lambda count: size % count != 0)[:2]
-        rows = [compare(f"{n} micro-batches", checked_split(n, None, norm_over)) for n in counts]
-        if (devices := jax.local_device_count()) > 1:
-            mesh = Mesh(np.array(jax.local_devices()), ("jtrain.check_split",))
-            rows.append(compare(f"{devices} devices", checked_split(1, None, norm_over, mesh)))
-        rows.append(compare("padding", whole_split, pad(batch, 2 * size)))
+    try:
+        whole = result(whole_split, batch)
+    except PaddingError as error:
+        return SplitReport(False, f"Likely cause: {error}")
+    # Counts that divide the batch come first, so that cutting is tried apart from padding.
+    counts = sorted(range(2, min(size, 8) + 1), key=lambda count: size % count != 0)[:2]
+    rows = [compare(f"{n} micro-batches", checked_split(n, None, norm_over)) for n in counts]
+    if (devices := jax.local_device_count()) > 1:
+        mesh = Mesh(np.array(jax.local_devices()), ("jtrain.check_split",))
+        rows.append(compare(f"{devices} devices", checked_split(1, None, norm_over, mesh)))
+    rows.append(compare("padding", whole_split, pad(batch, 2 * size)))
 
     program = run.trace(local, whole_split, params, batch, rest).jaxpr.jaxpr
     rounding = _rounding(list(equations(program)), jitters)
-    hints = [str(w.message) for w in caught if "batch.mask" in str(w.message)]
-    causes = _causes(rows, rounding, norm_over, hints)
+    causes = _causes(rows, rounding, norm_over)
     return SplitReport(not causes, _text(rows, rounding, causes))
 
 
@@ -211,15 +207,13 @@ def _differences(
     }
 
 
-def _causes(
-    rows: list[_Row], rounding: dict[str, float], norm_over: Any, hints: list[str]
-) -> list[str]:
+def _causes(rows: list[_Row], rounding: dict[str, float], norm_over: Any) -> list[str]:
     causes = list(dict.fromkeys(row.refusal for row in rows if row.refusal))
     if all(math.isinf(row.worst("loss")) for row in rows if not row.refusal):
         return [*causes, "The loss is not finite on the whole batch either. Mend that first."]
     if any(row.beyond(rounding) for row in rows[:-1]):
         return [*causes, _SHOWN_PIECES if norm_over == "micro_batch" else _SENSITIVE]
-    return [*causes, " ".join([_PADDING, *hints[:1]])] if rows[-1].beyond(rounding) else causes
+    return [*causes, _PADDING] if rows[-1].beyond(rounding) else causes
 
 
 def _text(rows: list[_Row], rounding: dict[str, float], causes: list[str]) -> str:

@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jtrain._src.core.batch import Batch, batch_size
 from jtrain._src.core.host import from_host, to_host
 from jtrain._src.core.sharding import lies_on, spec_of
-from jtrain._src.core.tree import PyTree
+from jtrain._src.core.tree import PyTree, structure_of
 from jtrain._src.microbatch.run import Devices
 
 _ABSTRACT = (jax.core.Tracer, jax.ShapeDtypeStruct)
@@ -18,11 +18,52 @@ _ABSTRACT = (jax.core.Tracer, jax.ShapeDtypeStruct)
 def adopt(tree: PyTree, mesh: Mesh | None) -> PyTree:
     """Replicates the leaves that do not lie on the mesh already."""
 
-    def place(leaf: Any) -> Any:
-        stays = isinstance(leaf, _ABSTRACT) or lies_on(leaf, mesh)
-        return leaf if stays else _put(leaf, mesh, PartitionSpec())
+    def place(path: Any, leaf: Any) -> Any:
+        if isinstance(leaf, _ABSTRACT) or lies_on(leaf, mesh):
+            return leaf
+        try:
+            return _put(leaf, mesh, PartitionSpec())
+        except AssertionError:  # JAX compares what the processes put.
+            raise ValueError(
+                f"An argument's leaf {jax.tree_util.keystr(path[1:])} differs between the "
+                "processes. Give all the same values, and initialise them from the same seed."
+            ) from None
 
-    return tree if mesh is None else jax.tree.map(place, tree)
+    return tree if mesh is None else jax.tree.map_with_path(place, tree)
+
+
+def unshared(donated: PyTree, others: PyTree) -> PyTree:
+    """Copies each leaf whose buffer is also another's, so that donating it deletes nothing else."""
+    taken = set(map(_buffer, filter(_is_concrete, jax.tree.leaves(others))))
+    leaves, shared = jax.tree.leaves(donated), False
+    for index, leaf in enumerate(leaves):
+        if _is_concrete(leaf):
+            if (buffer := _buffer(leaf)) in taken:
+                leaves[index], shared = leaf.copy(), True
+            taken.add(buffer)
+    return structure_of(donated).unflatten(leaves) if shared else donated
+
+
+def _is_concrete(leaf: Any) -> bool:
+    return not isinstance(leaf, jax.core.Tracer) and isinstance(leaf, jax.Array)
+
+
+def _buffer(leaf: jax.Array) -> int:
+    return leaf.unsafe_buffer_pointer() if leaf.sharding.num_devices == 1 else id(leaf)
+
+
+def check_joined(state: PyTree, batch: Batch) -> None:
+    """Refuses a step without a mesh whose arguments all belong to one of several processes."""
+    leaves = jax.tree.leaves((state, batch))
+    if all(
+        not isinstance(x, _ABSTRACT) and getattr(x, "is_fully_addressable", True) for x in leaves
+    ):
+        raise ValueError(
+            f"There are {jax.process_count()} processes, but the step has no mesh, so each would "
+            "train a model of its own. Give train_init, make_train_step and the batches a mesh "
+            "over jax.devices(). If they are meant to train apart, give one over "
+            "jax.local_devices()."
+        )
 
 
 def specs_of(tree: PyTree, mesh: Any) -> PyTree:

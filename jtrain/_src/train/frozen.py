@@ -1,12 +1,46 @@
 """Parting the parameters that are trained from those that are frozen."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
 import optax
 
-from jtrain._src.core.tree import PyTree, is_float
+from jtrain._src.core.tree import PyTree, is_float, named_leaves
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    """The paths of the parameters that a run does not train. It holds no arrays."""
+
+    paths: frozenset[str]
+
+
+def frozen_in(trained: PyTree, params: PyTree) -> Frozen | None:
+    """Returns the leaves that `thawed` has left out, if there are any."""
+    paths = dict(named_leaves(params, "")).keys() - dict(named_leaves(trained, "")).keys()
+    return Frozen(frozenset(paths)) if paths else None
+
+
+def thawed_as_begun(trainable: Any, frozen: Frozen | None, params: PyTree) -> PyTree:
+    """`thawed`, by what was given to `train_init`, to the step, or to both."""
+
+    def unless_frozen(path: Any, leaf: Any) -> Any:
+        return None if frozen and jax.tree_util.keystr(path) in frozen.paths else leaf
+
+    if trainable is None:
+        trained = jax.tree.map_with_path(unless_frozen, params)
+    else:
+        trained = thawed(trainable, params)
+    if frozen and (now := frozen_in(trained, params)) != frozen:
+        raise ValueError(
+            "train_init and the step disagree on whether "
+            f"params{min(frozen.paths ^ (now.paths if now else set()))} is trained. Give both the "
+            "same trainable. To train other parameters from here on, call train_init again."
+        )
+    return trained
 
 
 def thawed(trainable: Any, params: PyTree) -> PyTree:

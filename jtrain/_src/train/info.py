@@ -1,7 +1,7 @@
 """What a step reports."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -19,6 +19,7 @@ class StepInfo(NamedTuple):
       metrics: the loss's metrics, over the whole batch.
       grad_stats: the `GradientStats` of the gradient, or a tree of them with `stats_by_leaf`.
       skipped: whether the loss or gradient was not finite, or the batch had no weight.
+      loss_scale: with `dynamic_loss_scale`, the scale that this step used, and otherwise None.
     """
 
     loss: jax.Array
@@ -26,6 +27,7 @@ class StepInfo(NamedTuple):
     metrics: PyTree
     grad_stats: PyTree
     skipped: jax.Array
+    loss_scale: jax.Array | None = None
 
     def scalars(self) -> dict[str, float]:
         """Returns a flat dict for TensorBoard or any logger. This waits for the device.
@@ -47,25 +49,7 @@ class StepInfo(NamedTuple):
         stats = named_stats({"grad": info.grad_stats})
         for path, leaf in stats.items():
             flat |= {f"{path}/{name}": getattr(leaf, name) for name in GradientStats._fields}
-        if (scale := getattr(info, "loss_scale", None)) is not None:
-            flat["loss_scale"] = scale
+        if info.loss_scale is not None:
+            flat["loss_scale"] = info.loss_scale
         flat["grad/norm"] = math.hypot(*(leaf.norm for leaf in stats.values()))
         return {name: float(value) for name, value in flat.items()}
-
-
-@jax.tree_util.register_pytree_with_keys_class
-class ScaledStepInfo(StepInfo):
-    """A `StepInfo` that also has the `loss_scale` that its step used, and still five fields."""
-
-    loss_scale: jax.Array | None = None
-
-    def tree_flatten_with_keys(self) -> tuple[list[Any], None]:
-        names = (*self._fields, "loss_scale")
-        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, children: Any) -> "ScaledStepInfo":
-        *fields, scale = children
-        info = cls(*fields)
-        info.loss_scale = scale
-        return info

@@ -2,23 +2,24 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jtrain._src.core.batch import Loss
+from jtrain._src.core.batch import Batch, Loss, PaddingError
 from jtrain._src.core.tree import (
     PyTree,
     divide,
     dtype_of,
     expand,
-    named_leaves,
     structure_of,
     wide_dtype,
     widen,
 )
+from jtrain._src.nn.scope import Scope
 
 
 @jax.tree_util.register_dataclass
@@ -66,10 +67,17 @@ def as_loss(result: Any) -> Loss:
     return loss
 
 
-def add_up(loss: Loss, mask: jax.Array) -> Sums:
-    """Sums the loss and the metrics of the rows that the loss saw."""
+def may_have_rows(loss: Loss, size: int) -> list[bool]:
+    """Says for each metric whether its shape would allow a row for each example or loss."""
+    shapes = map(jnp.shape, jax.tree.leaves(loss.metrics))
+    return [bool(shape) and (shape[0] == size or shape == loss.values.shape) for shape in shapes]
+
+
+def add_up(loss: Loss, batch: Batch, scope: Scope, rowed: Sequence[bool]) -> Sums:
+    """Sums the loss and the metrics of a batch. `rowed` says which metrics are averaged."""
+    mask: Any = batch.mask
     values = widen(loss.values)
-    weights = _weights(loss, values, mask)
+    weights = _weights(loss, values, mask, scope)
     examples = mask.sum().astype(values.dtype)
 
     def total(x: jax.Array, weights: jax.Array, axis: Any = None) -> jax.Array:
@@ -77,32 +85,23 @@ def add_up(loss: Loss, mask: jax.Array) -> Sums:
         return (jnp.where(weights != 0, x, 0) * weights).sum(axis)
 
     sums, norms = [], []
-    for name, leaf in named_leaves(loss.metrics, "Loss.metrics"):
+    for leaf, rows in zip(jax.tree.leaves(loss.metrics), rowed, strict=True):
         leaf = jnp.asarray(leaf, wide_dtype(values.dtype, dtype_of(leaf)))
-        if leaf.shape == values.shape:
+        if leaf.shape == values.shape and (rows or not leaf.ndim):
             sums.append(total(leaf, weights))
-        elif leaf.shape == () or (not values.ndim and len(leaf) != len(mask)):
-            sums.append(total(leaf, examples, ()))
-        elif len(leaf) == len(mask):
-            sums.append(total(leaf, expand(mask, leaf.ndim), 0))
+            norms.append(weights.sum())
         else:
-            raise ValueError(
-                f"{name} has shape {leaf.shape}, but needs a row for each of the {len(mask)} "
-                "examples that loss_fn got, or to be a scalar."
+            sums.append(
+                total(leaf, expand(mask, leaf.ndim), 0) if rows else total(leaf, examples, ())
             )
-        norms.append(weights.sum() if leaf.shape == values.shape else examples)
+            norms.append(examples)
     tree = structure_of(loss.metrics).unflatten
     seed = 2.0 ** -math.ceil(math.log2(max(values.size, len(mask))))
     counts = weights.sum(), (weights != 0).sum().astype(values.dtype), examples
     return Sums(total(values, weights), *counts, tree(sums), tree(norms), seed)
 
 
-def _weights(loss: Loss, values: jax.Array, mask: jax.Array) -> jax.Array:
-    if values.ndim and (len(values) % len(mask) or not len(values)):
-        raise ValueError(
-            f"Loss.values has shape {values.shape}, but loss_fn got {len(mask)} examples. Return "
-            "one row for each example, with the examples first."
-        )
+def _weights(loss: Loss, values: jax.Array, mask: jax.Array, scope: Scope) -> jax.Array:
     if loss.weights is not None:
         if jnp.shape(loss.weights) != values.shape:
             raise ValueError(
@@ -116,5 +115,13 @@ def _weights(loss: Loss, values: jax.Array, mask: jax.Array) -> jax.Array:
         weights = mask.sum().astype(values.dtype)
     if not values.ndim:
         return jnp.where(mask.any(), weights, 0)
+    if not scope.masked:
+        return jnp.zeros_like(weights) if scope.empty else weights
+    if len(values) % len(mask) or not len(values):
+        raise PaddingError(
+            f"Loss.values has shape {values.shape}, but loss_fn got {len(mask)} examples, so "
+            "batch.mask cannot be laid over it. Return one row for each example, with the examples "
+            "first, or take batches without padding."
+        )
     real = jnp.broadcast_to(mask[:, None], (len(mask), len(values) // len(mask))).ravel()
     return jnp.where(expand(real, values.ndim), weights, 0)

@@ -23,6 +23,13 @@ def trained(params: PyTree) -> PyTree:
     return params.fast if isinstance(params, optax.LookaheadParams) else params
 
 
+def map_trained(fn: Callable[[PyTree], PyTree], params: PyTree) -> PyTree:
+    """Changes the parameters that the loss is taken at."""
+    if isinstance(params, optax.LookaheadParams):
+        return params._replace(fast=fn(params.fast))
+    return fn(params)
+
+
 def value_fn(accumulate: Callable[[PyTree], Any]) -> Callable[[PyTree], jax.Array]:
     """Returns the loss as a function of the parameters, whose derivative is accumulated too."""
 

@@ -18,19 +18,18 @@ from jtrain._src.nn.batchnorm import BatchNormState, advance
 from jtrain._src.nn.moments import pool
 from jtrain._src.nn.scope import Scope, Seen
 from jtrain._src.stats import grad_norm
-from jtrain._src.train.call import LossFn, floats_of, gradient
+from jtrain._src.train.call import Called, LossFn, floats_of, gradient
 from jtrain._src.train.objective import Sums
 from jtrain._src.train.padding import by_rows, fill, filler
 from jtrain._src.train.split import Split
 
 
 class Totals(NamedTuple):
-    """What one device adds up. `changed` is as in `Outcome`, and `spread` for `noise_scale`."""
+    """What one device adds up. `spread` is for `noise_scale`."""
 
     grads: list[jax.Array]
     sums: Sums
-    state: PyTree
-    changed: list[tuple[()] | None]
+    called: Called
     spread: jax.Array | None = None
 
 
@@ -66,18 +65,20 @@ def piecewise(
 
     def turn(carry: tuple[Any, PyTree], start: jax.Array) -> tuple[Any, Any]:
         piece = map_rows(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, rows), batch)
-        grads, outcome = gradient(loss_fn, scope, params, carry[1], fill(piece, example))
+        grads, sums, called = gradient(loss_fn, scope, params, carry[1], fill(piece, example))
         totals = [total + widen(grad) for total, grad in zip(carry[0], grads, strict=True)]
-        norm = grad_norm(grads) / outcome.sums.seed if noise else None
-        new = _moved(outcome.state, carry[1], dict.fromkeys(outcome.seen, ()))
-        return varying((totals, new), axis), (outcome.sums, outcome.seen, outcome.changed, norm)
+        norm = grad_norm(grads) / sums.seed if noise else None
+        new = _moved(called.state, carry[1], dict.fromkeys(called.seen, ()))
+        return varying((totals, new), axis), (sums, called._replace(state=None), norm)
 
     start = varying(([widen(jnp.zeros_like(leaf)) for leaf in floats_of(params)], state), axis)
     starts = jnp.arange(count, dtype=jnp.uint32) * rows
-    (totals, new), (each, seen, changed, norms) = lax.scan(fast_convolutions(turn), start, starts)
+    (totals, new), (each, calls, norms) = lax.scan(fast_convolutions(turn), start, starts)
     sums = jax.tree.map(lambda stacked: stacked.sum(0), each)
     spread = _spread(norms, each.weight) if noise else None
-    return Totals(totals, sums, _moved(new, state, seen), changed, spread)
+    written = {name: stacked[0] for name, stacked in calls.written.items()}
+    called = calls._replace(state=_moved(new, state, calls.seen), written=written)
+    return Totals(totals, sums, called, spread)
 
 
 def _moved(new: PyTree, old: PyTree, seen: dict[str, tuple[Seen, ...]]) -> PyTree:

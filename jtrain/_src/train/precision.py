@@ -33,10 +33,27 @@ def computing_in(dtype: Any, fn: LossFn) -> LossFn:
         return jnp.asarray(leaf, dtype) if jnp.issubdtype(dtype_of(leaf), jnp.floating) else leaf
 
     def narrow(params: PyTree, state: PyTree, batch: Batch, *extra: PyTree) -> Any:
-        params, data = jax.tree.map(cast, (params, batch.data), is_leaf=instance_of(ListedRows))
-        return fn(params, state, batch._replace(data=data), *extra)
+        low, data = jax.tree.map(cast, (params, batch.data), is_leaf=instance_of(ListedRows))
+        result = fn(low, state, batch._replace(data=data), *extra)
+        if not isinstance(result, Loss) or result.params is None:
+            return result
+        return result._replace(
+            params=jax.tree.map(kept, result.params, low, params, is_leaf=_is_none)
+        )
+
+    def kept(written: Any, low: Any, stored: Any) -> Any:
+        """An element that the loss did not change keeps the digits that it never saw."""
+        return (
+            None
+            if written is None
+            else jnp.where(written == low, stored, written.astype(stored.dtype))
+        )
 
     return fn if dtype is None else narrow
+
+
+def _is_none(node: Any) -> bool:
+    return node is None
 
 
 def scale_of(opt_state: optax.OptState) -> jax.Array | None:
@@ -74,13 +91,18 @@ def without_scale(opt_state: optax.OptState) -> optax.OptState:
 
 
 def with_scale(
-    new: optax.OptState, old: optax.OptState, good: jax.Array, overflowed: jax.Array
+    new: optax.OptState,
+    old: optax.OptState,
+    good: jax.Array,
+    overflowed: jax.Array,
+    norm: jax.Array,
 ) -> optax.OptState:
     """Gives the updated state the scale that follows from the old one and this step."""
     before = find(old, LossScaleState)
 
     def follow(name: str, state: LossScaleState) -> LossScaleState:
-        return adjusted(before[name], good, overflowed)._replace(inner_state=state.inner_state)
+        scaled = adjusted(before[name], good, overflowed, norm)
+        return scaled._replace(inner_state=state.inner_state)
 
     return _each(new, follow)
 

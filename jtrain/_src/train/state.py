@@ -15,7 +15,7 @@ from jtrain._src.core.scalars import counter
 from jtrain._src.core.tree import PyTree, cast_like
 from jtrain._src.microbatch.run import Devices
 from jtrain._src.train.devices import adopt, shardings_of, specs_of
-from jtrain._src.train.frozen import thawed
+from jtrain._src.train.frozen import Frozen, frozen_in, thawed
 from jtrain._src.train.optimizers import check_optimizer
 from jtrain._src.train.split import Split, on_devices
 
@@ -29,6 +29,7 @@ class TrainState(NamedTuple):
       model_state: running statistics and the like.
       opt_state: the optimizer's state.
       key: the run's PRNG key, or None. It never changes; each step folds in `step`.
+      frozen: which parameters `train_init` was told not to train, or None. It holds no arrays.
     """
 
     step: jax.Array
@@ -36,6 +37,7 @@ class TrainState(NamedTuple):
     model_state: PyTree
     opt_state: optax.OptState
     key: jax.Array | None
+    frozen: Frozen | None = None
 
 
 def train_init(
@@ -58,8 +60,8 @@ def train_init(
       mesh: the devices. A leaf that is sharded over them keeps its sharding, and its optimizer
         state is made in the same shards. All other leaves are replicated.
       trainable: which parameters are trained: a tree of bools like `params`, a prefix of one, or a
-        function from `params` to one. The others get no optimizer state. Give `make_train_step` the
-        same.
+        function from `params` to one. The others get no optimizer state, and the step leaves them
+        bit for bit.
 
     Returns:
       A `TrainState` that holds copies, so donating it never deletes the arrays given here.
@@ -80,8 +82,9 @@ def train_init(
     def build(params: PyTree, model_state: PyTree, key: jax.Array | None) -> TrainState:
         # A weakly typed leaf would come back from the step with another type, and compile again.
         params = cast_like(params, params)
-        opt_state = optimizer.init(thawed(trainable, params))
-        state = TrainState(counter(), params, model_state, opt_state, key)
+        trained = thawed(trainable, params)
+        frozen = frozen_in(trained, params)
+        state = TrainState(counter(), params, model_state, optimizer.init(trained), key, frozen)
         return jax.tree.map(jnp.copy, cast_like(state, state))
 
     mesh = mesh or _sharding_mesh(params)
@@ -98,7 +101,7 @@ def train_init(
     shapes = jax.eval_shape(lambda *args: placed(*args, specs=PartitionSpec()), *args)
     own, others, keyed = specs_of(args, mesh)
     following = _following(shapes.opt_state, shapes.params, own)
-    specs = TrainState._make([PartitionSpec(), own, others, following, keyed])
+    specs = TrainState._make([PartitionSpec(), own, others, following, keyed, shapes.frozen])
     shardings = shardings_of(specs, mesh)
     if abstract:
         return jax.tree.map(lambda x, sharding: x.update(sharding=sharding), shapes, shardings)

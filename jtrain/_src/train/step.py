@@ -17,7 +17,7 @@ from jtrain._src.microbatch.plan import Plan
 from jtrain._src.sparse.stale import mark_unsettled
 from jtrain._src.stats import grad_stats, leaf_stats
 from jtrain._src.train.call import LossFn
-from jtrain._src.train.devices import adopt, shard, shardings_of, specs_of
+from jtrain._src.train.devices import adopt, check_joined, shard, shardings_of, specs_of, unshared
 from jtrain._src.train.info import StepInfo
 from jtrain._src.train.optimizers import check_optimizer
 from jtrain._src.train.precision import checked_dtype, computing_in
@@ -76,8 +76,8 @@ def make_train_step(
       histograms: like `stats_by_leaf`, and adds a `histogram` of magnitudes to each, for
         `jtrain.plot`.
       trainable: which parameters are trained: a tree of bools like `params`, a prefix of one, or a
-        function from `params` to one. The others get no gradient, and stay bit for bit. Give
-        `train_init` the same.
+        function from `params` to one. The others get no gradient, and stay bit for bit. The
+        default is what `train_init` was given, and the two must agree.
       compute_dtype: the dtype in which the loss gets the floats of `params` and `batch.data`, such
         as `jnp.bfloat16`. Stored parameters, gradients, sums and states keep their own.
 
@@ -133,11 +133,15 @@ class TrainStep:
     def __call__(
         self, train_state: TrainState, batch: Batch | PyTree, *extra: PyTree
     ) -> tuple[TrainState, StepInfo]:
-        arguments = self._arguments(train_state, batch, extra)
         try:
+            state = unshared(train_state, (batch, extra)) if self._donate else train_state
+            arguments = self._arguments(state, batch, extra)
+            if self._split.devices.mesh is None and jax.process_count() > 1:
+                check_joined(*arguments[:2])
             train_state, info = self._program(*arguments)(*arguments)
         except (RuntimeError, ValueError):
             check_alive(train_state, "train_state")
+            check_alive(extra, "extra")
             raise
         for path, leaf in named_leaves(train_state.params, "") if self._lazy_tables else ():
             if path in self._lazy_tables:

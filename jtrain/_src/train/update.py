@@ -23,12 +23,13 @@ from jtrain._src.stats import grad_stats
 from jtrain._src.train import optimizers, precision
 from jtrain._src.train.accumulate import Accumulated, accumulate, whole_gradient
 from jtrain._src.train.call import LossFn
-from jtrain._src.train.frozen import rejoined, thawed
-from jtrain._src.train.info import ScaledStepInfo, StepInfo
+from jtrain._src.train.frozen import rejoined, thawed_as_begun
+from jtrain._src.train.info import StepInfo
 from jtrain._src.train.padding import fill, filler
 from jtrain._src.train.split import Split
 from jtrain._src.train.state import TrainState
 from jtrain._src.train.whole import keyed
+from jtrain._src.train.written import overwritten
 
 
 class _Problem(NamedTuple):
@@ -64,7 +65,8 @@ class Recipe(NamedTuple):
         result = at(read(optimizers.trained(params)))
         grads = tables.as_rows(listed, result.grads)
         stats = grad_stats(grads)
-        finite, weighted = jnp.isfinite(stats.norm), result.weight != 0
+        norm = stats.norm
+        finite, weighted = jnp.isfinite(norm), result.weight != 0
         go = jnp.isfinite(result.loss) & finite & weighted
         if self.measure:
             stats = jax.tree.map(self.measure, grads, is_leaf=rows.is_rows)
@@ -83,22 +85,25 @@ class Recipe(NamedTuple):
         }
 
         def update(old: tuple[PyTree, optax.OptState]) -> tuple[PyTree, optax.OptState]:
+            params = optimizers.map_trained(lambda p: overwritten(p, result.params), old[0])
             try:
-                updates, new = optimizers.update(self.optimizer, grads, old[1], old[0], offered)
+                updates, new = optimizers.update(self.optimizer, grads, old[1], params, offered)
             except (TypeError, ValueError, AttributeError, IndexError):
                 self._check_made_for(*old)
                 raise
-            return apply_updates(old[0], updates), new
+            return apply_updates(params, updates), new
 
         # A select fuses into a dense update, but would copy a table that is barely touched.
         old = params, precision.without_scale(state.opt_state)
         params, opt_state = when(go, update, old) if listed else select(go, update(old), old)
-        opt_state = precision.with_scale(opt_state, state.opt_state, go, weighted & ~finite)
+        # The loss is not scaled, so if it is not finite, the scale is not to blame.
+        overflowed = weighted & ~finite & jnp.isfinite(result.loss)
+        opt_state = precision.with_scale(opt_state, state.opt_state, go, overflowed, norm)
         model_state = select(go, result.state, state.model_state)
-        info = StepInfo(result.loss, result.weight, result.metrics, stats, ~go)
-        info = info if scale is None else ScaledStepInfo.tree_unflatten(None, [*info, scale])
+        info = StepInfo(result.loss, result.weight, result.metrics, stats, ~go, scale)
         params = rejoined(params, state.params)
-        return TrainState(increment(state.step), params, model_state, opt_state, state.key), info
+        moved = {"params": params, "model_state": model_state, "opt_state": opt_state}
+        return state._replace(step=increment(state.step), **moved), info
 
     def plan(self, split: Split, state: TrainState, batch: Batch, extra: Any) -> Plan:
         loss_fn, params, batch, _, read = self._problem(split, state, batch, extra)
@@ -118,7 +123,8 @@ class Recipe(NamedTuple):
         return lazy.keys() & self._tables(optimizers.trained(state.params), batch, Devices())
 
     def _problem(self, split: Split, state: TrainState, batch: Batch, extra: Any) -> _Problem:
-        params, every = thawed(self.trainable, state.params), optimizers.trained(state.params)
+        params = thawed_as_begun(self.trainable, state.frozen, state.params)
+        every = optimizers.trained(state.params)
         lazy, listed = lazy_leaves(state.opt_state), self._tables(every, batch, split.devices)
         trained = dict(named_leaves(optimizers.trained(params), ""))
         listed = {name: table for name, table in listed.items() if name in trained}

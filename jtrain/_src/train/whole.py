@@ -16,12 +16,12 @@ from jtrain._src.train.padding import fill, filler
 from jtrain._src.train.split import Split
 
 
-def keyed(batch: Batch, key: jax.Array | None, split: Split) -> Batch:
-    """Gives each example a key that depends on its position in the whole batch alone."""
+def keyed(batch: Batch, key: jax.Array | None, split: Split, first: Any = 0) -> Batch:
+    """Gives each example a key that depends on its position alone, counted from `first`."""
     if key is None or batch.keys is not None:
         return batch
     size = batch_size(batch)
-    positions = axis_index(split.axis) * size + jnp.arange(size, dtype=jnp.int32)
+    positions = first + axis_index(split.axis) * size + jnp.arange(size, dtype=jnp.int32)
     return batch._replace(keys=jax.vmap(jax.random.fold_in, (None, 0))(key, positions))
 
 
@@ -38,7 +38,8 @@ def whole(
     if split.group and axis_size(split.axis) > 1 and size % split.group:
         batch = _regroup(pad(batch, size), round_up(size, split.group), split)
     batch = varying(batch if size else pad(batch, 1), split.axis)
-    scope = Scope(batch_size(batch), batch.mask is not None, split.group, split.axis)
+    masked = size > 0 and batch.mask is not None
+    scope = Scope(batch_size(batch), masked, split.group, split.axis, empty=not size)
     example = filler(pad(batch, scope.rows), split.devices) if scope.masked else None
 
     def on_all(params: PyTree, state: PyTree, example: PyTree, batch: Batch) -> Any:

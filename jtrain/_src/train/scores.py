@@ -1,0 +1,169 @@
+"""The loss and metrics of one batch of all the examples, from batches that come one by one."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jtrain._src.core.batch import Batch, batch_size, map_rows
+from jtrain._src.core.tree import PyTree, dtype_of, named_leaves, structure_of, wide_dtype
+from jtrain._src.microbatch.cuts import Fold
+from jtrain._src.nn.scope import Scope
+from jtrain._src.trails.finish import Totals, merged
+from jtrain._src.trails.follow import Followed, follow
+from jtrain._src.trails.totals import Splitter
+from jtrain._src.trails.unrolling import with_totals_in_view
+from jtrain._src.train.call import LossFn, Model
+from jtrain._src.train.objective import Sums
+
+
+class Evaluation(NamedTuple):
+    """What `evaluate` found, over all real examples.
+
+    Attributes:
+      loss: the loss, or the weighted mean of the losses.
+      weight: the sum of their weights. Without weights, that is the number of losses, or of
+        examples for a scalar loss.
+      metrics: each metric, or its mean if it has a row for each example.
+    """
+
+    loss: jax.Array
+    weight: jax.Array
+    metrics: PyTree
+
+
+class Scores(NamedTuple):
+    """`totals` finish the results that are made of such, and `sums` average the others."""
+
+    sums: Sums
+    totals: Totals
+
+
+def scores(
+    loss_fn: LossFn, pivots: Mapping[int, Any], scope: Scope, params: Any, state: Any, batch: Batch
+) -> Scores:
+    """Returns what one batch adds to an evaluation."""
+    model = Model(loss_fn, scope._replace(evaluating=True), params, state, batch)
+    followed = follow(model.call, (params, state), batch, doubled=False)
+    check_frozen(followed, followed.results.state)
+    trails = jax.tree.leaves(followed.results.loss)
+    for (name, trail), rowed in zip(
+        named_leaves(followed.results.loss.metrics, "Loss.metrics"), model.rowed, strict=True
+    ):
+        if trail.rows and not rowed:
+            raise ValueError(
+                f"{name} grows with the batch, but has no row for each example. Put the examples "
+                "first, or reduce it over them. To keep every value, use predict."
+            )
+    if all(trail.rows and not trail.totals for trail in trails):
+        sums, totals = model(params, state, batch)[0], Totals.of({}, {})
+    else:
+        sums, totals = _with_totals(model, pivots, (params, state), batch)
+    # A seed depends on the size of the batch, and means nothing without a gradient.
+    return Scores(dataclasses.replace(sums, seed=1.0), totals)
+
+
+def check_frozen(followed: Followed, state: PyTree) -> None:
+    """Refuses any library's batch norm in training, given the trails of the new state."""
+    for name in normalising(followed, state):
+        raise ValueError(
+            f"{name} follows statistics of the batch that also act on its examples, as in a batch "
+            "norm that is in training, so the result would depend on the batch size. Give evaluate "
+            "a loss_fn that is split from a model in evaluation mode, or passes train=False."
+        )
+
+
+def normalising(followed: Followed, state: PyTree) -> list[str]:
+    """Names the leaves of a state that keep totals which are fed back to the examples."""
+    leaves = named_leaves(state, "state")
+    return [name for name, trail in leaves if trail.totals & followed.fed_back and not trail.rows]
+
+
+def _with_totals(
+    model: Model, pivots: Mapping[int, Any], shared: tuple[PyTree, PyTree], batch: Batch
+) -> tuple[Sums, Totals]:
+    def both(params: PyTree, state: PyTree, batch: Batch) -> tuple[Sums, Evaluation]:
+        loss = model.call(params, state, batch).loss
+        sums = model.add_up(loss, batch)
+        mean, weight, means = sums.means()
+        # What has no rows is taken as it is, so that a count stays an exact integer.
+        pairs = zip(jax.tree.leaves(means), jax.tree.leaves(loss.metrics), model.rowed, strict=True)
+        metrics = [mean if rowed else _reported(own, sums.examples) for mean, own, rowed in pairs]
+        mean = mean if loss.values.ndim else _reported(loss.values, weight).astype(mean.dtype)
+        return sums, Evaluation(mean, weight, structure_of(means).unflatten(metrics))
+
+    followed = with_totals_in_view(both, shared, batch)
+    repeats = followed.size // batch_size(batch)
+    shown = map_rows(lambda leaf: jnp.repeat(leaf, repeats, 0), batch) if repeats > 1 else batch
+    mask: Any = batch.mask
+    splitter = Splitter(followed, jax.tree.leaves((shared, shown)), mask.any(), repeats, pivots)
+    sums, results = structure_of(followed.results).unflatten(followed.graph.outputs)
+    own = model(*shared, batch)[0] if repeats > 1 else jax.tree.map(splitter.own, sums)
+    return own, splitter.totals(dict(named_leaves(results, "")))
+
+
+def _reported(x: jax.Array, weight: jax.Array) -> jax.Array:
+    dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.integer) else wide_dtype(dtype_of(x))
+    return jnp.where(weight != 0, x.astype(dtype), 0)
+
+
+class Tally:
+    """Adds up the scores of batches, with what rounding leaves out of each sum beside it."""
+
+    def __init__(self, first: Scores) -> None:
+        self._like = first
+        self._totals = jax.tree.leaves(_parts(first))
+        self._errors = _zeros(self._totals)
+        self._folds = (Fold.SUM,) * len(jax.tree.leaves(first.sums)) + first.totals.finish.folds
+
+    def check(self, shapes: Scores) -> None:
+        """Raises unless scores of these shapes add to the first."""
+        first, other = (
+            {
+                name: (leaf.shape, x.totals.finish.recipe(name))
+                for name, leaf in named_leaves(
+                    Evaluation(x.sums.loss, x.sums.weight, x.sums.metrics), ""
+                )
+            }
+            for x in (self._like, shapes)
+        )
+        names = [name for name in first | other if first.get(name) != other.get(name)]
+        if names or self._like.totals.finish != shapes.totals.finish:
+            raise ValueError(
+                f"The result{names[0] if names else ''} is made of other totals in this batch than "
+                "in the first, so the two do not add up. If it keeps or divides by an axis whose "
+                "length differs between batches, sum over that axis together with the examples, or "
+                "pad all batches to one width."
+            )
+
+    def add(self, new: Scores) -> None:
+        parts = jax.tree.leaves(_parts(new))
+        self._totals, self._errors = _merged(self._folds, self._totals, self._errors, parts)
+
+    def result(self) -> Evaluation:
+        structure, finish = structure_of(_parts(self._like)), self._like.totals.finish
+        return _finished(structure, finish, self._totals, self._errors)
+
+
+def _parts(scores: Scores) -> tuple[Sums, list[jax.Array]]:
+    return scores.sums, scores.totals.parts
+
+
+@functools.partial(jax.jit, keep_unused=True)  # Only the arguments name the devices.
+def _zeros(totals: list[jax.Array]) -> list[jax.Array]:
+    return list(map(jnp.zeros_like, totals))
+
+
+_merged = jax.jit(merged, static_argnums=0)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _finished(structure: Any, finish: Any, totals: list[Any], errors: list[Any]) -> Evaluation:
+    sums, parts = structure.unflatten(map(jnp.add, totals, errors))
+    exact = finish(parts)
+    return jax.tree.map_with_path(
+        lambda path, mean: exact.get(jax.tree_util.keystr(path), mean), Evaluation(*sums.means())
+    )

@@ -1,0 +1,99 @@
+"""Running a function of the loss over batches, without gradients."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jtrain._src.core.batch import Batch, as_batch, batch_size
+from jtrain._src.core.checks import check_alive, check_arrays, check_key
+from jtrain._src.core.intake import for_device
+from jtrain._src.core.programs import Traced
+from jtrain._src.core.tree import PyTree, structure_of
+from jtrain._src.data.dataset import Batchable
+from jtrain._src.sparse.stale import check_settled
+from jtrain._src.train.call import LossFn, bound
+from jtrain._src.train.devices import adopt, shard
+from jtrain._src.train.precision import checked_dtype, computing_in
+from jtrain._src.train.split import Split, located, on_devices
+from jtrain._src.train.whole import keyed, whole
+
+
+class Placed(NamedTuple):
+    """A batch on its devices, and how many rows came before it."""
+
+    batch: Batch
+    first: np.uint32
+
+
+class Sweep:
+    """Runs `fn(loss_fn, *own, scope, params, state, batch)` in pieces and on devices.
+
+    It is traced once for each type of batch, so it sees what the loss closes over now.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        loss_fn: LossFn,
+        split: Split,
+        params: PyTree,
+        state: PyTree,
+        key: jax.Array | None,
+        extra: tuple[PyTree, ...],
+        compute_dtype: Any,
+    ) -> None:
+        check_key(key)
+        self._fn, self._loss_fn, self._dtype = fn, loss_fn, checked_dtype(compute_dtype)
+        extra = for_device(extra, "extra")
+        check_arrays(params=params, state=state, extra=extra)
+        check_alive((params, state, extra), "(params, state, extra)")
+        check_settled(params, "params")
+        shared = adopt((params, state, key, extra), split.devices.mesh)
+        self._split = split.holding(shared)
+        self._leaves, self._structure = jax.tree.leaves(shared), structure_of(shared)
+        self._programs: dict[Any, Traced] = {}
+
+    def placed(self, batches: Iterable[Batch | PyTree]) -> Iterator[tuple[Batch, Placed]]:
+        """Yields each batch that has rows, as it came and as `run` takes it. There must be one."""
+        if isinstance(batches, Batch | Batchable | Mapping | jax.Array | np.ndarray):
+            raise TypeError(
+                f"batches must be an iterable of batches, got one {type(batches).__name__}. Pass "
+                "[batch], or DistributedDataset(data).batches(batch_size)."
+            )
+        rows = 0
+        for batch in filter(batch_size, map(as_batch, batches)):
+            yield batch, Placed(shard(batch, self._split.devices), np.uint32(rows % 2**32))
+            rows += batch_size(batch)
+        if not rows:
+            raise ValueError("batches is empty. If it is a generator, an earlier loop used it up.")
+
+    def run(self, batch: Placed, *own: Any, check: Callable[[Any], None] | None = None) -> Any:
+        return self.program(batch, *own, check=check)(self._leaves, batch, own)
+
+    def program(
+        self, batch: Placed, *own: Any, check: Callable[[Any], None] | None = None
+    ) -> Traced:
+        """Returns the program for such arguments. A new one shows its `shapes` to `check`."""
+        leaves, structure = jax.tree.flatten((batch, own))
+        signature = structure, *map(jax.typeof, leaves)
+        if (program := self._programs.get(signature)) is None:
+            program = self._programs[signature] = Traced(self._placed, self._leaves, batch, own)
+            if check:
+                check(program.shapes)
+        return program
+
+    def _placed(self, leaves: list[Any], placed: Placed, own: Any) -> Any:
+        shared = self._structure.unflatten(leaves)
+        split = located(self._split, placed.batch, shared)
+        return on_devices(self._local, split, shared, placed, own)
+
+    def _local(self, split: Split, shared: Any, placed: Placed, own: Any) -> Any:
+        params, state, key, extra = shared
+        key = None if key is None else jax.random.fold_in(key, 0)
+        model = computing_in(self._dtype, bound(self._loss_fn, extra))
+        batch = keyed(placed.batch, key, split, placed.first.astype(np.int32))
+        cut, args = whole(functools.partial(self._fn, model, *own), split, params, state, batch)
+        return cut(*args)
