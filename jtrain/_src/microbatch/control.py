@@ -5,6 +5,7 @@ If the body does need one, as batch norm in scanned layers does, the body is wri
 the loops over pieces can end in its middle. A `while` cannot be written out, and runs whole.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -68,34 +69,69 @@ class Control:
     def __init__(self) -> None:
         self._allowance = _MOST_EQUATIONS  # What may still be written out.
         # A body is partitioned again whenever the one around it is, and for each step written out.
-        self._units: dict[tuple[Any, ...], _Unit | int] = {}
+        self._units: dict[tuple[Any, ...], _Unit | None] = {}
+        self._sizes: dict[tuple[Any, ...], int] = {}
 
     def __call__(self, outer: Partition, op: Op) -> bool:
         """Partitions an operation if it has a body, and says whether it did."""
-        if op.name not in _UNITS or op.params.get("branches_platforms"):
+        if (forms := _forms(outer, op)) is None:
             return False
-        forms = [_form(outer, value) for value in op.inputs]
-        if not outer.nested and not any(isinstance(form, Cut) for form in forms):
-            return False
-        key = op.eqn, *forms
-        if key not in self._units:
-            self._units[key] = _unit(outer.settings, op, forms)
-        unit = self._units[key]
-        if isinstance(unit, _Unit):
+        if unit := self._unit(outer.settings, op, forms):
             _emit(outer, op, unit)
             return True
         if outer.nested:
-            raise NeedsJoin(unit)
-        results = self._write_out(outer, op) if unit <= self._allowance else None
+            raise NeedsJoin
+        results = self._write_out(outer, op, forms)
         for value, result in zip(op.outputs, results or (), strict=False):
             outer.alias(value, result)
             if result in outer.stacks:
                 outer.stacks[value] = outer.stacks[result]
         return results is not None
 
-    def _write_out(self, outer: Partition, op: Op) -> list[Value] | None:
+    def _unit(self, settings: Settings, op: Op, forms: list[Form]) -> _Unit | None:
+        """Returns how an operation runs on a piece, or None if it has effects or needs a join."""
+        key = op.eqn, *forms
+        if key not in self._units:
+            self._units[key] = None
+            if not op.effectful:
+                with contextlib.suppress(NeedsJoin):
+                    self._units[key] = _UNITS[op.name](settings._replace(control=self), op, forms)
+        return self._units[key]
+
+    def _written_size(self, settings: Settings, op: Op, forms: list[Form]) -> int:
+        """Foretells the equations that scans add if an operation is written out, by trying a step.
+
+        A scan that is too long on its own is not counted, since it runs whole wherever it stands.
+        """
+        key, inside = (op.eqn, *forms), []
+        if key in self._sizes:
+            return self._sizes[key]
+
+        def count(trial: Partition, inner: Op) -> bool:
+            if (forms := _forms(trial, inner)) is None:
+                return False
+            if unit := self._unit(settings, inner, forms):
+                _emit(trial, inner, unit)
+            elif inner.name != "scan" or _steps_size(inner) <= _MOST_EQUATIONS:
+                inside.append(self._written_size(settings, inner, forms))
+            return unit is not None
+
+        given = forms[1:] if op.name == "cond" else forms
+        if op.name == "scan":
+            first = sum(scan_layout(op))
+            stepped = [None if isinstance(f, Cut) and f.axis == 0 else f for f in forms[first:]]
+            given = forms[:first] + _shifted(stepped, -1)
+        for body in _bodies(op):
+            Partition(settings._replace(control=count), nested=False).run(flatten(body), given)
+        size = sum(inside)
+        self._sizes[key] = (
+            _steps_size(op) + op.params["length"] * size if op.name == "scan" else size
+        )
+        return self._sizes[key]
+
+    def _write_out(self, outer: Partition, op: Op, forms: list[Form]) -> list[Value] | None:
         match op.name:
-            case "scan":
+            case "scan" if self._written_size(outer.settings, op, forms) <= self._allowance:
                 return self._unroll(outer, op)
             case "cond":
                 return _all_branches(outer, op)
@@ -115,7 +151,7 @@ class Control:
             return outer.apply(lambda x: lax.index_in_dim(x, i, keepdims=False), [x], op)[0]
 
         # The steps get equal allowances for the loops inside them, so that all are treated alike.
-        each, left = divmod(self._allowance - length * _size(op), length)
+        each, left = divmod(self._allowance - _steps_size(op), length)
         carry, steps = op.inputs[consts : consts + carries], {}
         for i in range(length)[:: -1 if op.params["reverse"] else 1]:
             operands = [*op.inputs[:consts], *carry, *(element(x, i) for x in xs)]
@@ -131,19 +167,17 @@ class Control:
         return carry + ys
 
 
-def _unit(settings: Settings, op: Op, forms: list[Form]) -> _Unit | int:
-    """Returns how an operation runs on a piece, or else the least equations to write it out."""
-    inside = 0
-    if not op.effectful:
-        try:
-            return _UNITS[op.name](settings, op, forms)
-        except NeedsJoin as join:
-            inside = join.equations
-    return op.params["length"] * (_size(op) + inside) if op.name == "scan" else inside
+def _steps_size(scan: Op) -> int:
+    """Returns the equations of all of a scan's steps, with the loops inside them left as loops."""
+    return scan.params["length"] * sum(1 for _ in equations(scan.params["jaxpr"].jaxpr))
 
 
-def _size(scan: Op) -> int:
-    return sum(1 for _ in equations(scan.params["jaxpr"].jaxpr))
+def _forms(outer: Partition, op: Op) -> list[Form] | None:
+    """Returns the forms of the operands, if the operation has a body that a cut reaches."""
+    if op.name not in _UNITS or op.params.get("branches_platforms"):
+        return None
+    forms = [_form(outer, value) for value in op.inputs]
+    return forms if outer.nested or any(isinstance(form, Cut) for form in forms) else None
 
 
 def _form(outer: Partition, value: Value) -> Form:

@@ -32,13 +32,7 @@ _WEIGHED, _DERIVED = 8, 100
 
 
 class NeedsJoin(Exception):
-    """The body of a loop or a branch cannot run on one piece at a time.
-
-    `equations` is the least that writing out the loops inside it would take.
-    """
-
-    def __init__(self, equations: int = 0) -> None:
-        self.equations = equations
+    """The body of a loop or a branch cannot run on one piece at a time."""
 
 
 class Settings(NamedTuple):
