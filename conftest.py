@@ -3,6 +3,7 @@
 import gc
 import importlib.metadata
 import os
+import sys
 from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -47,6 +48,19 @@ def _docstring_examples(request, doctest_namespace):
         }
         doctest_namespace.update({k: importlib.import_module(v) for k, v in modules.items()})
         request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """XLA's GPU compiler exists for Linux alone. There, a missing one is an error."""
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        if sys.platform != "linux" and getattr(error.__cause__, "name", "").startswith(
+            "jax_plugins"
+        ):
+            pytest.skip("It needs the extra cuda-compiler.")
+        raise
 
 
 @pytest.fixture

@@ -10,8 +10,9 @@ import optax
 import pytest
 
 import jtrain as jt
+from jtrain._src.microbatch.schedule import Scheduler
 from tests.microbatch import models
-from tests.support import assert_close, mesh_of, spread, temporary_bytes
+from tests.support import assert_close, compilations, mesh_of, spread, temporary_bytes
 
 
 def normalised_chain(weights, x):
@@ -62,8 +63,6 @@ def test_the_budget_that_a_refusal_names_is_the_least_and_holds():
 
 
 def laplacian(weights, x):
-    """XLA holds far more of this gradient's values at once than their order suggests."""
-
     def field(x):
         for w in weights:
             x = jnp.tanh(x @ w)
@@ -72,9 +71,19 @@ def laplacian(weights, x):
     return jnp.sqrt(jnp.mean(jax.vmap(lambda x: jnp.trace(jax.hessian(field)(x)))(x) ** 2))
 
 
+@pytest.fixture
+def misjudge(monkeypatch):
+    """Makes the estimate of every schedule wrong by a factor, as it may be for a new model."""
+    estimate = Scheduler.memory
+    return lambda factor: monkeypatch.setattr(
+        Scheduler, "memory", lambda *args: int(estimate(*args) * factor)
+    )
+
+
 @pytest.mark.every_jax
 @pytest.mark.parametrize("where", ["one device", "auto", "explicit", "explicit types"])
-def test_a_budget_holds_where_xla_takes_more_than_the_estimate(where):
+def test_a_budget_holds_where_xla_takes_more_than_the_estimate(where, misjudge):
+    misjudge(0.55)
     fn, options = jax.grad(laplacian), {}
     weights, x = [jnp.ones((2, 64)), *jnp.ones((2, 64, 64))], jnp.ones((4096, 2))
     if where != "one device":
@@ -86,13 +95,41 @@ def test_a_budget_holds_where_xla_takes_more_than_the_estimate(where):
     budget = int(counted.plan(weights, x).memory * 1.21)
     assert temporary_bytes(jax.jit(counted), weights, x) > budget
     fitted = jt.microbatch(fn, memory=budget, **options)
-    assert temporary_bytes(jax.jit(fitted), weights, x) <= budget
+    assert temporary_bytes(jax.jit(fitted), weights, x) == fitted.plan(weights, x).memory <= budget
 
     with pytest.raises(ValueError, match="Nothing fits") as refusal:
         jt.microbatch(fn, micro_batches=4, memory=budget, **options)(weights, x)
     least = least_of(refusal.value)
     fitted = jt.microbatch(fn, micro_batches=4, memory=least, **options)
     assert temporary_bytes(jax.jit(fitted), weights, x) <= least
+
+
+@pytest.mark.parametrize("count", [None, 8])
+def test_a_budget_that_a_count_meets_is_not_refused_for_a_high_estimate(count, misjudge):
+    fn, args = jax.grad(normalised_chain), shapes(2, 512)
+    budget = temporary_bytes(jax.jit(jt.microbatch(fn, micro_batches=count or 512)), *args)
+    misjudge(2)
+    fitted = jt.microbatch(fn, micro_batches=count, memory=budget)
+    assert temporary_bytes(jax.jit(fitted), *args) <= budget
+
+
+def test_a_function_that_just_fits_runs_whole():
+    fn, args = jax.grad(normalised_chain), shapes(3)
+    plan = jt.microbatch(fn, memory=temporary_bytes(jax.jit(fn), *args)).plan(*args)
+    assert (plan.micro_batches, plan.work) == (1, 1)
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize("devices", [1, 4])
+def test_a_call_runs_the_program_that_its_budget_was_checked_with(devices, x64):
+    fn, args = jax.grad(normalised_chain), (models.normal(2, 32, 32) / 4, models.normal(1024, 32))
+    want, mesh = jax.jit(fn)(*args), mesh_of(devices) if devices > 1 else None
+    cut = jt.microbatch(fn, memory=2**19 // devices, mesh=mesh)
+    with compilations("microbatched") as seen:
+        assert cut.plan(*args).micro_batches > 1
+        assert len(seen) == 1
+        assert_close([cut(*args), cut(*args)], [want, want])
+    assert len(seen) == 1
 
 
 @pytest.mark.every_jax

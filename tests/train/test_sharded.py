@@ -123,7 +123,9 @@ def test_weights_are_gathered_and_gradients_scattered_a_layer_at_a_time(form):
     assert parts.argument_size_in_bytes < whole.argument_size_in_bytes * 1.01 / 4
     assert parts.temp_size_in_bytes < whole.temp_size_in_bytes / 3
     for state, used in zip(states, (whole, parts), strict=True):
-        assert 0.6 < used.temp_size_in_bytes / step.plan(state, x).memory < 1.2
+        planned = step.plan(state, x).memory
+        updating = used.argument_size_in_bytes  # Adam's update may copy all of the state.
+        assert 0.6 * planned < used.temp_size_in_bytes < 1.2 * max(planned, updating)
     assert all(outside for _, _, outside in collectives(programs[0]))
     assert max(size for _, size, _ in collectives(programs[1])) <= 128 * 256
 

@@ -58,6 +58,21 @@ def reduce_together(
     return lax.platform_dependent(arrays, cpu=folded, default=plain, **{IN_PIECES: plain})
 
 
+def keeping_nan(maxima: jax.Array, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """Returns the maxima of `x` over some axes, with the NaN that the CPU drops before jax 0.12."""
+    if jax.__version_info__ >= (0, 12) or not jnp.issubdtype(x.dtype, jnp.floating):
+        return maxima
+
+    # A sum keeps it, and adding that, unlike selecting it, costs the gradient nothing.
+    def lost(x: jax.Array) -> jax.Array:
+        return jnp.where(jnp.isnan(jnp.abs(x).sum(axes)), jnp.nan, 0).astype(x.dtype)
+
+    def nothing(x: jax.Array) -> jax.Array:
+        return jnp.zeros_like(lax.stop_gradient(maxima))
+
+    return maxima + lax.platform_dependent(lax.stop_gradient(x), cpu=lost, default=nothing)
+
+
 # The rest is for arrays of shape (groups, rows, run, channels).
 _INNER = range(1, 3)
 

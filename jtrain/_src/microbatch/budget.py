@@ -11,6 +11,8 @@ from jtrain._src.microbatch.search import FEW_BYTES, MARGIN, Choice, Search
 _AMPLE = 4
 # After a miss, the search aims this much lower than the miss alone suggests.
 _RETREAT = 0.9
+# A choice with no margin is compiled if it would be so many times as fast as one with a margin.
+_WORTH_A_TRY = 1.25
 # XLA may take less than the estimate, by up to this factor.
 _DOUBT = 1.3
 
@@ -26,6 +28,11 @@ def within(search: Search, compiler: Compiler, count: int | None, memory: int) -
 
     wanted_whole = search.devices == 1 and count in (None, 1)
     if wanted_whole and search.whole.memory <= memory * _DOUBT and (found := fitting(search.whole)):
+        return found
+
+    safe = search.fastest(count, memory, memory)
+    bold = search.fastest(count, memory, int(memory * _DOUBT))
+    if safe and bold and bold.seconds * _WORTH_A_TRY < safe.seconds and (found := fitting(bold)):
         return found
 
     aim = memory

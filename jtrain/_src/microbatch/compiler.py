@@ -1,6 +1,7 @@
 """Compiles a choice apart from its caller, to learn how much memory XLA gives it."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,7 +50,10 @@ class Compiler:
         """Returns the bytes of each device's temporaries, or None if XLA cannot be asked."""
         if self._args is None:
             return None
-        analysis = self.jitted(choice).lower(*self._args).compile().memory_analysis()
+        with warnings.catch_warnings():
+            # JAX stores what it compiled for a described card, cannot load it, and compiles anew.
+            warnings.filterwarnings("ignore", "Error reading persistent compilation cache")
+            analysis = self.jitted(choice).lower(*self._args).compile().memory_analysis()
         return analysis.temp_size_in_bytes if analysis else None
 
 

@@ -15,6 +15,7 @@ from jtrain._src.core.extend import core, source_info_util
 
 # These say where an array lies, which the loop over pieces decides for itself.
 PLACING = "sharding_constraint reshard layout_constraint relayout device_put"
+WITH_BODIES = {"scan", "while", "cond", "remat2", "shard_map"}
 _LIBRARIES = str(Path(jax.__file__).parents[1]) + os.sep, str(Path(__file__).parents[2]) + os.sep
 _PLACEMENTS = ("sharding", "out_sharding")
 
@@ -78,7 +79,7 @@ class Op:
     def bind(self, *args: Any, **changes: Any) -> list[Any]:
         """Runs the operation on one device's piece, where shardings have no meaning."""
         if self.name in PLACING.split():
-            return list(args)
+            return list(map(in_space_of, args, self.outputs))
         unplaced = {name: None for name in _PLACEMENTS if name in self.params}
         with jax.threefry_partitionable(self.partitionable):
             return self._bind(args, self.params | unplaced | changes)
@@ -104,6 +105,16 @@ class Graph:
     inputs: list[Value]
     ops: list[Op]
     outputs: list[Value]
+
+
+def on_host(value: Value) -> bool:
+    return getattr(value.aval, "memory_space", None) == jax.memory.Space.Host
+
+
+def in_space_of(x: Any, value: Value) -> Any:
+    """Moves an array between the host's memory and the device's, to where a value lies."""
+    space = value.aval.memory_space
+    return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)
 
 
 def effect_kinds(traced: Any) -> set[str]:
@@ -153,6 +164,14 @@ def flatten(
 
     outputs = inline(program, inputs)
     return Graph(list(inputs), alive(ops.values(), outputs), outputs)
+
+
+def bodies(op: Op) -> list[Graph]:
+    """Returns the graphs inside a loop, a branch, a checkpoint or a `shard_map`."""
+    if op.name not in WITH_BODIES:
+        return []
+    params = [*op.params.values(), *op.params.get("branches", ())]
+    return [flatten(p) for p in params if isinstance(p, core.Jaxpr | core.ClosedJaxpr)]
 
 
 def trace(fn: Callable[..., Any], inputs: Sequence[Value], origin: Any) -> Graph:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from jtrain._src.microbatch import costs, hints
+from jtrain._src.microbatch import costs, hints, memory
 from jtrain._src.microbatch.cuts import Cut, Fold, Form, Piece, typed_as
 from jtrain._src.microbatch.discrete import Decisions, constant_of, untie
 from jtrain._src.microbatch.graph import Graph, Op, Value, alive, trace
@@ -265,7 +265,7 @@ class Partition:
         if self.settings.control(self, op):
             return None
         joined = sum(v.nbytes for v in op.inputs if None not in self.slots.get(v, [None]))
-        made = sum(value.nbytes for value in op.outputs) + costs.inside(op)
+        made = sum(value.nbytes for value in op.outputs) + memory.inside(op)
         chain = max((self._chain.get(v, 0) for v in op.inputs), default=0) + joined + made
         given = [(i, cut) for i, value in enumerate(op.inputs) for cut in self.cuts(value)]
         ways = list(hints.ways(op, self.factors(op), given))

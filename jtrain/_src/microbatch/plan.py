@@ -115,7 +115,7 @@ def decide(
         jaxpr = with_fast_convolutions(jaxpr, lean=memory is not None or count != 1)
     compiler = Compiler(jaxpr, axes, devices, target, args)
     cuttable = for_platform(jaxpr, target.platform if target.certain else None)
-    searching = functools.partial(Search, cuttable, axes, devices.piece(1), request.held)
+    searching = functools.partial(Search, cuttable, axes, target, devices.piece(1), request.held)
     with _uncollected():
         search = searching()
         if memory is None:

@@ -3,13 +3,19 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Iterable
 
 from jtrain._src.microbatch import costs
-from jtrain._src.microbatch.cuts import Cut, Fold, Form, Piece
+from jtrain._src.microbatch.cuts import Cut, Fold, Piece
+from jtrain._src.microbatch.kernels import is_narrow
+from jtrain._src.microbatch.memory import Peak, highest, size_in
 from jtrain._src.microbatch.nodes import Kind, Node, Program, Slot
 from jtrain._src.microbatch.storing import PRICES, Network
+from jtrain._src.targets.cpu import CPU
+from jtrain._src.targets.target import Cost, Habits, Target
 
 
 @dataclasses.dataclass(eq=False)
@@ -29,14 +35,6 @@ class Loop:
     stores: list[Slot]
     joins: list[Node]
     kept: list[Slot]
-
-    @functools.cached_property
-    def peak(self) -> Callable[[Piece], float]:
-        inside, copies = costs.peak(self.nodes, self.results), costs.hoisted(self.nodes)
-        # A scan starts its stack of gradients from zeros, which XLA makes before the loop.
-        scans = (node for node in self.nodes if node.op and node.op.name == "scan")
-        stacks = [slot for node in scans for slot in node.outputs if slot.form is Fold.SUM]
-        return lambda piece: inside(piece) + copies + sum(map(costs.size_in(piece), stacks))
 
     @functools.cached_property
     def step(self) -> Node:
@@ -72,9 +70,9 @@ class Schedule:
 class Scheduler:
     """Finds which loop completes each join, and then schedules for any cap on stored bytes."""
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
-        self.work = {node: costs.work(node.op) if node.op else 0.0 for node in program.nodes}
+    def __init__(self, program: Program, target: Target = CPU) -> None:
+        self.program, self.target = program, target
+        self._costs = {node: costs.of_op(node.op) if node.op else Cost() for node in program.nodes}
         self._order = {node: index for index, node in enumerate(program.nodes)}
         self._when = _place(program)
         joins = [node for node in program.nodes if node.kind is Kind.JOIN]
@@ -92,11 +90,13 @@ class Scheduler:
             for slot in node.outputs
             if slot.value in program.pinned and node.op and isinstance(slot.form, Cut)
         }
-        self._network = Network(pieces, self.work, self._when, pinned)
+        self._network = Network(pieces, self._costs, target.rates, self._when, pinned)
         self.finest = int(self._network.bytes.min(initial=2**62))  # The least that can be stored.
         # Neighbouring caps share most of their loops.
         self.schedule, self._loop = functools.cache(self._schedule), functools.cache(self._build)
-        self._work_by_form = functools.cache(self._tally)
+        self._peak, self._outline = functools.cache(self._inside), functools.cache(self._around)
+        self._turn = functools.cache(self._tally)
+        self._once = costs.total(self._costs[node] for nodes in self._between for node in nodes)
 
     def stored(self, schedule: Schedule) -> int:
         """Returns the most bytes that a schedule keeps from one loop to the next."""
@@ -156,39 +156,55 @@ class Scheduler:
 
     def total_work(self, schedule: Schedule, piece: Piece) -> float:
         """Returns the work of all devices together."""
-        tallies = (self._work_by_form(loop).items() for loop in schedule.loops)
-        each = sum(work * piece.share(form) for tally in tallies for form, work in tally)
-        once = sum(self.work[node] for nodes in schedule.between for node in nodes)
-        return once + each * piece.count * piece.devices
+        each = sum(costs.work(self._turn(loop).share(piece)) for loop in schedule.loops)
+        return costs.work(self._once) + each * piece.count * piece.devices
 
-    def _tally(self, loop: Loop) -> dict[Form, float]:
-        tally: dict[Form, float] = collections.defaultdict(float)
-        for node in loop.nodes:
-            cuts = (s.form for s in node.outputs + node.inputs if isinstance(s.form, Cut))
-            tally[next(cuts, None)] += self.work[node]
-        for slot in loop.results + loop.loads:
-            tally[slot.form] += costs.ELEMENT * slot.value.size
-        return tally
+    def seconds(self, schedule: Schedule, piece: Piece) -> float:
+        """Returns the time that the target is likely to take."""
+        turns = list(map(self._turn, schedule.loops))
+        each = costs.total(turn.share(piece) + turn.overhead(piece) for turn in turns)
+        once = costs.total(turn.ending(piece) for turn in turns) + self._once
+        return self.target.rates.seconds(
+            once + each.repeated(piece.count), len(turns) * piece.count
+        )
+
+    def _tally(self, loop: Loop) -> costs.Turn:
+        return costs.Turn(loop.nodes, self._costs, loop.results + loop.loads)
 
     def memory(self, schedule: Schedule, piece: Piece) -> int:
         """Returns the most temporary bytes that one device holds."""
-        steps, inside = [], []
-        size = costs.size_in(piece)
+        size, habits = size_in(piece), self.target.habits
+        held = functools.partial(_held, piece, habits)
+        inside = {}
+        for loop, waiting in zip(schedule.loops, self._waiting(schedule), strict=True):
+            saved = sum(held(slot, False) - 2 * size(slot) for slot in loop.overwritten)
+            inside[loop.step] = (
+                self._peak(loop).at(piece) + sum(size(s) * w for s, w in waiting) - saved
+            )
+            if habits.widens_loops:  # All of an array is widened, before a piece is read from it.
+                taken = (node for node in loop.nodes if node.kind is Kind.TAKE)
+                narrow = (node.inputs[0].value for node in taken if is_narrow(node.inputs[0]))
+                inside[loop.step] += 2 * sum(value.nbytes for value in narrow) / piece.devices
+        return math.ceil(highest(self._outline(schedule).loads(piece, held, inside)))
+
+    def _waiting(self, schedule: Schedule) -> list[set[tuple[Slot, float]]]:
+        """Lists for each loop the copies of weights that loops before and after it share."""
+        own = [self._peak(loop).hoisted for loop in schedule.loops]
+        before = itertools.accumulate(own, operator.or_)
+        after = list(itertools.accumulate(own[::-1], operator.or_))[::-1]
+        return [(a & b) - used for a, b, used in zip(before, after, own, strict=True)]
+
+    def _inside(self, loop: Loop) -> Peak:
+        return Peak(loop.nodes, loop.results, self.target.habits)
+
+    def _around(self, schedule: Schedule) -> Peak:
+        steps: list[Node] = []
         for nodes, loop in zip(schedule.between, [*schedule.loops, None], strict=True):
-            steps += nodes
-            if loop:
-                saved = sum(_held(s, piece, False) - 2 * size(s) for s in loop.overwritten)
-                inside.append((len(steps), loop.peak(piece) - saved))
-                steps.append(loop.step)
-        outputs = set(self.program.outputs)
-        spans = costs.lifetimes(steps, outputs)
-        loads = [(step, step, nbytes) for step, nbytes in inside]
-        loads += [(i, i, costs.scratch(node, piece)) for i, node in enumerate(steps)]
-        loads += [(first, last, _held(slot, piece, slot in outputs)) for slot, first, last in spans]
-        return math.ceil(costs.highest(loads))
+            steps += [*nodes, loop.step] if loop else nodes
+        return Peak(steps, self.program.outputs, self.target.habits, is_body=False)
 
 
-def _held(slot: Slot, piece: Piece, returned: bool) -> float:
+def _held(piece: Piece, habits: Habits, slot: Slot, returned: bool) -> float:
     """Returns the temporary bytes of a value between the loops. A result has its own buffer."""
     form = slot.node.inputs[0].form if slot.node and slot.node.kind is Kind.JOIN else slot.form
     ways = costs.ways(slot, piece)
@@ -197,6 +213,8 @@ def _held(slot: Slot, piece: Piece, returned: bool) -> float:
         carried = slot.value.size * form.carrier(slot.value.dtype).itemsize / ways
         # A total is the result itself, unless it is wider or has yet to cross devices.
         return carried if carried > nbytes or not returned or piece.devices > 1 else 0
+    if isinstance(form, Cut) and habits.widens_loops and is_narrow(slot):
+        nbytes, returned = 2 * nbytes, False
     if isinstance(slot.form, Cut):
         return nbytes * piece.block(slot.form) / (slot.form.stop - slot.form.start)
     return 0 if returned else nbytes

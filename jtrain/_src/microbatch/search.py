@@ -12,8 +12,11 @@ from jtrain._src.microbatch import costs
 from jtrain._src.microbatch.control import partition
 from jtrain._src.microbatch.cuts import Cut, Piece
 from jtrain._src.microbatch.graph import flatten
+from jtrain._src.microbatch.kernels import whole
+from jtrain._src.microbatch.memory import Peak
 from jtrain._src.microbatch.run import Devices, run
 from jtrain._src.microbatch.schedule import Schedule, Scheduler
+from jtrain._src.targets.target import Target
 
 # A count alone buys the least memory that this much work can.
 _MOST_WORK = 2.5
@@ -23,8 +26,6 @@ _HOPELESS = 16
 MARGIN = 1.2
 # Choices that differ by less than this count as equal, and the simpler is taken.
 _CLOSE = 1.05
-# A piece with fewer rows keeps a device less busy.
-_FEW_ROWS = 8
 # Each cap is this fraction of the one before.
 _STEP = 0.85
 # Operations stay whole while they make less than one of these fractions of the whole peak.
@@ -32,7 +33,10 @@ _SMALL = 1 / 64, 1 / 4096
 # With a count alone, they also make less than one of so many parts of a piece's share, or so few
 # bytes that cutting them would only add totals.
 _SLIVERS, FEW_BYTES = 32, 2**16
-# With a budget, they make less than one of so many parts of it.
+# A count alone spends no work to save this much of the whole peak, or one of so many parts of a
+# piece's share if that is less.
+_TRIFLE, _TRIFLES = 1 / 56, 3.5
+# With a budget, whole operations make less than one of so many parts of it.
 _BUDGET_PARTS = 16
 # Where a budget chooses the count, a reshape should leave rows for so many pieces.
 _LIKELY_COUNT = 16
@@ -43,7 +47,7 @@ _NEIGHBOURS = 256
 
 
 class Choice(NamedTuple):
-    """A schedule, or None to run whole, with its count, relative work and bytes.
+    """A schedule, or None to run whole, with its count, relative work, time and bytes.
 
     The bytes are `exact` if XLA has counted them, and else an estimate.
     """
@@ -51,6 +55,7 @@ class Choice(NamedTuple):
     schedule: Schedule | None
     pieces: int
     work: float
+    seconds: float
     memory: int
     exact: bool = False
 
@@ -69,17 +74,18 @@ class Choice(NamedTuple):
 class Search:
     """The choices for one function, with one axis of some inputs cut, on the devices of `one`."""
 
-    def __init__(self, jaxpr: Any, axes: Sequence[int | None], one: Piece, held: int) -> None:
-        self.jaxpr, self.axes, self.one, self.held = jaxpr, axes, one, held
+    def __init__(
+        self, jaxpr: Any, axes: Sequence[int | None], target: Target, one: Piece, held: int
+    ) -> None:
+        self.jaxpr, self.axes, self.target, self.one, self.held = jaxpr, axes, target, one, held
         self.devices = one.devices
         graph = flatten(jaxpr)
-        program = costs.whole(graph)
+        program, cost = whole(graph), costs.total(map(costs.of_op, graph.ops))
         self.largest = max((v.nbytes for op in graph.ops for v in op.outputs), default=0)
-        self.work = sum(map(costs.work, graph.ops)) or 1
-        self.peak = costs.peak(program.nodes, program.outputs, set(program.outputs))(Piece(1))
-        # XLA turns the kernels for all of a backward pass's convolutions round at the start.
-        kernels = sum(2 * op.outputs[0].nbytes for op in graph.ops if op.name == "rev")
-        self.whole = Choice(None, 1, 1.0, math.ceil(self.peak) + kernels + held)
+        self.work = costs.work(cost) or 1
+        self.peak = Peak(program.nodes, program.outputs, target.habits, False).at(Piece(1))
+        seconds = target.rates.seconds(cost)
+        self.whole = Choice(None, 1, 1.0, seconds, math.ceil(self.peak) + held)
         self.space = functools.cache(self._space)
 
     def counted(self, count: int) -> Choice:
@@ -87,7 +93,7 @@ class Search:
         if self.devices == count == 1:
             return self.whole
         share = 1 / (count * self.devices)
-        trifle = min(_SMALL[0] / self.devices, share / 4)
+        trifle = min(_TRIFLE / self.devices, share / _TRIFLES)
         small = min(max(share / _SLIVERS, FEW_BYTES / max(self.peak, 1)), _SMALL[0], share / 4)
         return self.space(small, count).leanest(trifle * self.peak)
 
@@ -122,9 +128,8 @@ class Search:
 
     def _space(self, small: float, count: int | None) -> "Space":
         pieces = (count or _LIKELY_COUNT) * self.devices
-        return Space(
-            self, Scheduler(partition(self.jaxpr, self.axes, self.peak * small, pieces)), count
-        )
+        program = partition(self.jaxpr, self.axes, self.peak * small, pieces)
+        return Space(self, Scheduler(program, self.target), count)
 
     def frontier(self, count: int | None) -> list[Choice]:
         """Returns the choices that no other beats in both memory and work, the leanest first."""
@@ -161,8 +166,8 @@ class Space:
         piece = dataclasses.replace(self.search.one, count=count)
         work = self.scheduler.total_work(schedule, piece) / self.search.work
         floor = int(self.search.peak / piece.devices) if count == 1 else 0
-        memory = max(self.scheduler.memory(schedule, piece), floor) + self.search.held
-        return Choice(schedule, count, work, memory)
+        nbytes = max(self.scheduler.memory(schedule, piece), floor) + self.search.held
+        return Choice(schedule, count, work, self.scheduler.seconds(schedule, piece), nbytes)
 
     def _work(self, cap: float, count: int) -> float:
         piece = Piece(count, self.search.devices)
@@ -197,21 +202,27 @@ class Space:
         return caps[: bisect.bisect(caps, most, low, high, key=lambda c: self._work(c, count))]
 
     def cheapest(self, memory: int) -> Choice | None:
-        """Returns the least work that fits, if anything does."""
+        """Returns the least time that fits, if anything does."""
         found: list[Choice] = []
         for cap in self._descending(memory * self.search.devices):
-            if found and self._work(cap, 1) > min(map(self._cost, found)) * _CLOSE:
+            if found and self._least_seconds(cap) > min(map(self._cost, found)) * _CLOSE:
                 break
             if self.at(cap, self.counts[-1]).needs <= memory:
                 found += self._fewest(cap, memory)
         least = min(map(self._cost, found), default=0)
         close = [choice for choice in found if self._cost(choice) <= least * _CLOSE]
         # Pieces that do not divide the rows need masks, which are slow to compile.
-        return min(close, key=lambda c: (self.rows % c.pieces > 0, c.pieces, c.work), default=None)
+        return min(
+            close, key=lambda c: (self.rows % c.pieces > 0, c.pieces, c.seconds), default=None
+        )
+
+    def _least_seconds(self, cap: float) -> float:
+        return self.scheduler.seconds(self.scheduler.schedule(cap), self.search.one)
 
     def _cost(self, choice: Choice) -> float:
-        """Returns the work, and a little more for each halving of a piece that is too thin."""
-        return choice.work * _CLOSE ** max(math.log2(_FEW_ROWS * choice.pieces / self.rows), 0)
+        """Returns the time, and a little more for each halving of a piece that is too thin."""
+        wanted = self.search.target.rates.fewest_rows * choice.pieces
+        return choice.seconds * _CLOSE ** max(math.log2(wanted / self.rows), 0)
 
     def _fewest(self, cap: float, memory: int) -> list[Choice]:
         """Returns the first few counts that fit. One that divides the rows may take less work."""

@@ -10,13 +10,16 @@ from collections.abc import Collection, Iterable
 import numpy as np
 from scipy.sparse import csgraph, csr_array
 
-from jtrain._src.microbatch.costs import ELEMENT
+from jtrain._src.microbatch.costs import BYTE, work
 from jtrain._src.microbatch.cuts import Cut
 from jtrain._src.microbatch.nodes import Kind, Node, Slot
+from jtrain._src.targets.target import Cost, Rates
 
 # The solver counts in 32 bits. All of the work is scaled to `_TOTAL`.
 _TOTAL, _INFINITE = 2**28, 2**30
 _SOURCE, _SINK = 0, 1
+# A result is cheap if it takes no more work than writing it so many times.
+_CHEAP = 3
 # Operations for each byte.
 PRICES = 2.0 ** np.arange(-2, 22)
 
@@ -26,13 +29,19 @@ class Network:
 
     Args:
         nodes: The nodes that run on pieces, in order.
-        work: The work of each.
+        costs: The cost of each.
+        rates: The target's, by which those costs are weighed.
         first: The loop in which each is first computed. Later loops can load its results.
         pinned: The slots that later loops must load.
     """
 
     def __init__(
-        self, nodes: list[Node], work: dict[Node, float], first: dict[Node, int], pinned: set[Slot]
+        self,
+        nodes: list[Node],
+        costs: dict[Node, Cost],
+        rates: Rates,
+        first: dict[Node, int],
+        pinned: set[Slot],
     ) -> None:
         self.slots: list[Slot] = []
         # Each slot's nearest candidates, by number, and the work since them.
@@ -42,10 +51,10 @@ class Network:
         for node in nodes:
             inputs = [slot for slot in node.inputs if slot in since]
             nearest = frozenset().union(*(self._nearest[slot] for slot in inputs))
-            total = work[node] + max((since[slot] for slot in inputs), default=0)
+            total = rates.operations(costs[node]) + max((since[slot] for slot in inputs), default=0)
             made = []
             for slot in node.outputs:
-                if slot in pinned or self._worth(slot, nearest, work[node]):
+                if slot in pinned or self._worth(slot, nearest, costs[node]):
                     made.append(len(self.slots))
                     self._nearest[slot], since[slot] = frozenset(made[-1:]), 0
                     self.slots.append(slot)
@@ -60,12 +69,12 @@ class Network:
         self._build(makers)
         self.loads = functools.cache(self._loads)
 
-    def _worth(self, slot: Slot, nearest: frozenset[int], work: float) -> bool:
+    def _worth(self, slot: Slot, nearest: frozenset[int], cost: Cost) -> bool:
         """A cheap result is not worth storing if what it is made from is no larger."""
         if not isinstance(slot.form, Cut) or (slot.node and slot.node.kind is Kind.TAKE):
             return False
         sources = sum(self.slots[number].value.nbytes for number in nearest)
-        return work > 3 * ELEMENT * slot.value.size or sources > slot.value.nbytes
+        return work(cost) > _CHEAP * BYTE * slot.value.nbytes or sources > slot.value.nbytes
 
     def _build(self, makers: list[tuple[frozenset[int], float, list[int]]]) -> None:
         """A vertex on the source's side is a value that is needed, or a node that is computed."""

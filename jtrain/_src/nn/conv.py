@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jtrain._src.core.checks import check_int
 from jtrain._src.core.tree import wide_dtype
 from jtrain._src.cpu.convolutions import fast_convolutions
+from jtrain._src.cpu.reductions import keeping_nan
 
 Pair: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
@@ -143,11 +144,7 @@ def max_pool(
     x = x[place((slice(rows * height), slice(columns * width)), slice(None))]
     tiles = x.reshape(*x.shape[:first], rows, height, columns, width, *x.shape[first + 2 :])
     axes = first + 1, first + 3
-    if jax.__version_info__ >= (0, 12) or not jnp.issubdtype(x.dtype, jnp.floating):
-        return tiles.max(axes)
-    # In jax 0.10, the CPU's maximum drops NaN. A sum keeps it, and adding that, unlike selecting
-    # it, costs the gradient nothing.
-    return tiles.max(axes) + jnp.where(jnp.isnan(jnp.abs(tiles).sum(axes)), jnp.nan, 0)
+    return keeping_nan(tiles.max(axes), tiles, axes)
 
 
 def im2col(x: ArrayLike, kernel: Pair, *, stride: Pair = 1, padding: Padding = 0) -> jax.Array:

@@ -4,6 +4,7 @@ The cards' figures are from the OpenXLA Authors' `xla/backends/gpu/target_config
 `h100_sxm.txtpb` and `a100_sxm_80.txtpb`. No rate has been checked on a card.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -11,12 +12,14 @@ from jax.experimental import topologies
 
 from jtrain._src.core.checks import check_int
 from jtrain._src.core.extras import need
-from jtrain._src.targets.target import Rates, Target
+from jtrain._src.targets.target import Equation, Habits, Rates, Target
 
 # A link of NVLink carries so many bytes a second each way.
 _LINK = 25e9
 # These are orders of magnitude, in seconds.
 _LAUNCH, _TURN = 3e-6, 1e-5
+# XLA splits the sum of a product until it has so many results, or its parts so few terms.
+_RESULTS_TO_FILL, _FEWEST_TERMS = 2**20, 64
 
 
 class _Card(NamedTuple):
@@ -100,10 +103,42 @@ _CARDS = {
 }
 
 
+def _transposed(eqn: Equation) -> list[int]:
+    """A matrix product wants its batch first, and cuDNN wants kernels as (out, ..., in)."""
+    if eqn.primitive.name != "dot_general":
+        _, kernel, result = eqn.params["dimension_numbers"]
+        window = math.prod(eqn.invars[1].aval.shape[axis] for axis in kernel[2:])
+        is_gradient = math.prod(eqn.outvars[0].aval.shape[axis] for axis in result[2:]) < window
+        return [2] if is_gradient else [1]
+    batches = eqn.params["dimension_numbers"][1]
+    return [i for i in (0, 1) if sorted(batches[i]) != list(range(len(batches[i])))]
+
+
+def _scratch(eqn: Equation, sizes: list[float]) -> float:
+    """A product with too few results to fill the card is summed in parts, each held in float32."""
+    if eqn.primitive.name != "dot_general" or eqn.params["dimension_numbers"][1][0]:
+        return 0
+    widths = (var.aval.dtype.itemsize for var in (*eqn.invars, *eqn.outvars))
+    left, right, results = (max(n / width, 1) for n, width in zip(sizes, widths, strict=True))
+    terms = math.sqrt(left * right / results)
+    parts = min(_RESULTS_TO_FILL // results, terms // _FEWEST_TERMS)
+    return 4 * parts * results if parts > 1 else 0
+
+
+HABITS = Habits(
+    _transposed,
+    _scratch,
+    fuses_reductions=True,
+    fuses_products=True,
+    weighs_traffic=True,
+    folds_reversals=True,
+)
+
+
 def target(kind: str) -> Target:
     """Any other card counts as an H100."""
     known = (card for name, card in _CARDS.items() if name in kind.lower())
-    return Target("cuda", next(known, _CARDS["h100"]).rates)
+    return Target("cuda", next(known, _CARDS["h100"]).rates, HABITS)
 
 
 def compile_only_devices(kind: str, count: int = 1) -> list[Any]:

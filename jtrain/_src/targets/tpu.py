@@ -4,6 +4,7 @@ The rates of arithmetic and memory are for a chip, as JAX lists them in `pallas/
 By default, a TPU multiplies float32 as bfloat16. The other rates are orders of magnitude.
 """
 
+from jtrain._src.targets.gpu import HABITS
 from jtrain._src.targets.target import Rates, Target
 
 
@@ -22,4 +23,4 @@ _CHIPS = {
 
 def target(kind: str) -> Target:
     known = (rates for name, rates in _CHIPS.items() if kind.startswith(name))
-    return Target("tpu", next(known, _CHIPS["TPU v5"]))
+    return Target("tpu", next(known, _CHIPS["TPU v5"]), HABITS)

@@ -13,6 +13,7 @@ from jtrain._src.core.sharding import data_axes_of, restricted
 from jtrain._src.microbatch.api import Microbatched, check_budget
 from jtrain._src.microbatch.plan import Request
 from jtrain._src.microbatch.run import Devices
+from jtrain._src.targets.target import Target
 
 _EVERYWHERE = PartitionSpec()
 
@@ -25,6 +26,7 @@ class Split(NamedTuple):
     norm_over: str | int = "batch"
     devices: Devices = Devices()
     axis: tuple[Hashable, ...] = ()
+    target: Target | None = None  # For `plan`, which cannot see where traced arguments lie.
 
     @property
     def group(self) -> int | None:
@@ -42,7 +44,8 @@ class Split(NamedTuple):
         count = None if self.memory and self.micro_batches == 1 else self.micro_batches
         layout, kinds = self.devices.layout, map(jax.typeof, jax.tree.leaves(results))
         held = sum(x.size * x.dtype.itemsize // layout.ways(layout.parts(x.shape)) for x in kinds)
-        return Microbatched(fn, None, Request(count, self.memory, self.devices, held, 2**22))
+        request = Request(count, self.memory, self.devices, held, 2**22, self.target)
+        return Microbatched(fn, None, request)
 
 
 def checked_split(

@@ -16,6 +16,7 @@ from jtrain._src.core.tree import PyTree, named_leaves
 from jtrain._src.microbatch.plan import Plan
 from jtrain._src.sparse.stale import mark_unsettled
 from jtrain._src.stats import grad_stats, leaf_stats
+from jtrain._src.targets import finding
 from jtrain._src.train.call import LossFn
 from jtrain._src.train.devices import adopt, check_joined, shard, shardings_of, specs_of, unshared
 from jtrain._src.train.info import StepInfo
@@ -165,7 +166,8 @@ class TrainStep:
     def plan(self, train_state: TrainState, batch: Batch | PyTree, *extra: PyTree) -> Plan:
         """Says how the gradient would be run in pieces, and runs nothing."""
         state, batch, extra = self._arguments(train_state, batch, extra)
-        split = self._split.holding(_weights(state, extra))
+        target = finding.of_arrays(jax.tree.leaves((state, batch, extra)), self._split.devices.mesh)
+        split = self._split.holding(_weights(state, extra))._replace(target=target)
 
         def traced(state: TrainState, batch: Batch, extra: Any) -> Plan:
             placed = located(split, batch, _weights(state, extra))
