@@ -1,6 +1,6 @@
 """Memory and traffic for each device, from compiled steps of a 7B transformer that are never run.
 
-Run `python -m benchmarks.large_model`.
+Run `python -m benchmarks.large_model`. It compiles for H100s, with the extra `cuda-compiler`.
 """
 
 import math
@@ -64,7 +64,10 @@ def sent(text: str, devices: int) -> float:
 
 
 def row(devices: int) -> str:
-    mesh, adam = jax.sharding.Mesh(jax.devices()[:devices], ("data",)), optax.adam(1e-4)
+    mesh, adam = (
+        jax.sharding.Mesh(jt.compile_only_devices("h100", devices), ("data",)),
+        optax.adam(1e-4),
+    )
     kinds = jax.tree.map(
         lambda s: jax.ShapeDtypeStruct(s, np.float32), SHAPES, is_leaf=lambda s: type(s) is tuple
     )
@@ -79,7 +82,6 @@ def row(devices: int) -> str:
     return f"| {devices} | {EXAMPLES // devices} | {' | '.join(cells)} |"
 
 
-jax.config.update("jax_num_cpu_devices", 256)
 print("| devices | micro-batches | state, GiB | temporaries, GiB | sent in a step, GiB |")
 print("|--:|--:|--:|--:|--:|")
 for count in (8, 64, 256):

@@ -146,6 +146,18 @@ def test_a_budget_works_inside_the_users_own_parallelism(runner, x64):
 
 
 @pytest.mark.every_jax
+@pytest.mark.parametrize("checked", [True, False])
+def test_a_budget_is_checked_inside_the_users_own_shard_map(checked, misjudge):
+    def own(weights, x):
+        return jax.lax.pmean(normalised_chain(weights, x), "data")
+
+    misjudge(0.4)
+    options = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P(), "check_vma": checked}
+    cut = jax.shard_map(jt.microbatch(jax.grad(own), memory=2**18), mesh=mesh_of(4), **options)
+    assert temporary_bytes(jax.jit(cut), *shapes(2, 4096)) <= 2**18
+
+
+@pytest.mark.every_jax
 def test_a_budget_for_another_platform_compiles_nothing_here():
     def fn(weights, x):
         call = jax.ffi.ffi_call("only_on_a_tpu", jax.ShapeDtypeStruct((), jnp.float32))

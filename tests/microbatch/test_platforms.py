@@ -50,7 +50,6 @@ def test_the_cpus_branch_is_taken_and_cut(place, chosen, x64):
     assert temporary_bytes(inside, *args) < temporary_bytes(whole, *args) / 3
 
 
-@pytest.mark.filterwarnings("ignore:microbatch saves little")
 def test_a_function_with_effects_takes_the_cpus_branch():
     def fn(x):
         jax.experimental.io_callback(lambda: None, None)
@@ -72,7 +71,6 @@ def test_an_export_holds_the_branches_of_its_platforms(platforms):
         assert_close(exported.call(x), 16 * np.sin(1), 1e-6)
 
 
-@pytest.mark.filterwarnings("ignore:microbatch saves little")
 def test_a_platform_without_a_branch_is_refused_as_jax_refuses_it():
     cut = jax.jit(jt.microbatch(lambda x: without_default(x).sum(), micro_batches=4))
     with pytest.raises(NotImplementedError, match="tpu"):

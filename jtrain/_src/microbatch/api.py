@@ -15,7 +15,7 @@ from jtrain._src.core.extend import core
 from jtrain._src.core.jaxprs import hoisted
 from jtrain._src.core.sharding import data_axes_of
 from jtrain._src.core.tree import PyTree, named_leaves
-from jtrain._src.microbatch.compiler import on_mesh, stands_alone
+from jtrain._src.microbatch.compiler import on_mesh
 from jtrain._src.microbatch.plan import Decision, Plan, Request, decide
 from jtrain._src.microbatch.primitive import call, waits_for_lowering
 from jtrain._src.microbatch.run import Devices
@@ -170,7 +170,7 @@ class Microbatched(Generic[P, R]):
         if (key := (traced.jaxpr, *map(finding.placement, arrays))) not in self._decided:
             jaxpr, consts = hoisted(traced.jaxpr)
             direct = None
-            if waits_for_lowering(jaxpr) and stands_alone(jaxpr, self._request.devices):
+            if waits_for_lowering(jaxpr):
                 decision = self._decide(jaxpr, consts, frame, arrays, [*consts, *arrays])
                 direct = _Direct(decision, consts, traced.out_info[0])
             self._decided[key] = direct

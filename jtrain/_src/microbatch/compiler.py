@@ -1,15 +1,16 @@
 """Compiles a choice apart from its caller, to learn how much memory XLA gives it."""
 
-import functools
+import contextlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jtrain._src.microbatch.graph import effect_kinds
+from jtrain._src.core.spaces import memory_kind
+from jtrain._src.microbatch.cuts import typed_as
 from jtrain._src.microbatch.run import Devices
 from jtrain._src.microbatch.search import Choice
 from jtrain._src.microbatch.shards import as_spec
@@ -36,32 +37,56 @@ class Compiler:
         args: Sequence[Any] | None = None,
     ) -> None:
         self._jaxpr, self._devices = jaxpr, devices
-        self._args = _stand_ins(jaxpr, axes, devices, target) if args is None else args
+        self._mesh = _mesh(jaxpr, devices, target)
+        self._enclosed = any(mesh.manual_axes for mesh in _meshes(jaxpr, devices))
+        self._args = args
+        if args is None and self._mesh is not None:
+            self._args = [self._stand_in(*pair) for pair in zip(jaxpr.in_avals, axes, strict=True)]
         self._jitted: dict[Any, Any] = {}
 
     def jitted(self, choice: Choice) -> Any:
         """Returns the same function whenever it is asked, so that JAX compiles it once."""
-        if (key := (choice.schedule, choice.pieces)) not in self._jitted:
-            run = functools.partial(choice.execute, self._jaxpr, self._devices)
-            self._jitted[key] = _jit(run, self._devices)
-        return self._jitted[key]
+
+        def microbatched(*args: Any) -> Any:
+            return choice.execute(self._jaxpr, self._devices, *on_mesh(args, self._devices.mesh))
+
+        key = choice.schedule, choice.pieces
+        return self._jitted.setdefault(key, jax.jit(microbatched))
 
     def temporaries(self, choice: Choice) -> int | None:
         """Returns the bytes of each device's temporaries, or None if XLA cannot be asked."""
         if self._args is None:
             return None
-        with warnings.catch_warnings():
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings())
             # JAX stores what it compiled for a described card, cannot load it, and compiles anew.
             warnings.filterwarnings("ignore", "Error reading persistent compilation cache")
-            analysis = self.jitted(choice).lower(*self._args).compile().memory_analysis()
+            program = self.jitted(choice)
+            if self._enclosed:
+                stack.enter_context(jax.sharding.use_abstract_mesh(AbstractMesh((), ())))
+                program = self._on_each_device(program)
+            analysis = program.lower(*self._args).compile().memory_analysis()
         return analysis.temp_size_in_bytes if analysis else None
 
+    def _on_each_device(self, fn: Callable[..., Any]) -> Any:
+        """Encloses a function in a `shard_map` like the user's, with its arguments replicated."""
+        kinds = self._jaxpr.in_avals
+        checked = any(aval.manual_axis_type.varying for aval in [*kinds, *self._jaxpr.out_avals])
 
-def _jit(fn: Callable[..., Any], devices: Devices) -> Any:
-    def microbatched(*args: Any) -> Any:
-        return fn(*on_mesh(args, devices.mesh))
+        def local(*args: Any) -> Any:
+            return [result[None] for result in fn(*map(typed_as, args, kinds))]
 
-    return jax.jit(microbatched)
+        ins, outs = PartitionSpec(), PartitionSpec(self._mesh.axis_names)
+        return jax.jit(
+            jax.shard_map(local, mesh=self._mesh, in_specs=ins, out_specs=outs, check_vma=checked)
+        )
+
+    def _stand_in(self, aval: Any, axis: int | None) -> jax.ShapeDtypeStruct:
+        spec = PartitionSpec() if self._enclosed else _spec(aval, axis, self._devices)
+        sharding = NamedSharding(self._mesh, spec, memory_kind=memory_kind(aval))
+        return jax.ShapeDtypeStruct(
+            aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding
+        )
 
 
 def on_mesh(arrays: Sequence[Any], mesh: Any) -> list[Any]:
@@ -79,50 +104,37 @@ def on_mesh(arrays: Sequence[Any], mesh: Any) -> list[Any]:
     return list(arrays if mesh is None or mesh.explicit_axes else map(place, arrays))
 
 
-def stands_alone(jaxpr: Any, devices: Devices) -> bool:
-    """Says whether a function can be compiled without the program around it."""
-    arrays = all(isinstance(aval, jax.core.ShapedArray) for aval in jaxpr.in_avals)
-    if not arrays or "NamedAxisEffect" in effect_kinds(jaxpr):
-        return False
-    return not any(mesh.manual_axes for mesh in _meshes(jaxpr, devices))
-
-
 def _meshes(jaxpr: Any, devices: Devices) -> list[Any]:
     typed = (aval.sharding.mesh for aval in jaxpr.in_avals)
     meshes = [devices.mesh, jax.sharding.get_abstract_mesh(), *typed]
     return [mesh for mesh in meshes if mesh is not None and not mesh.empty]
 
 
-def _stand_ins(
-    jaxpr: Any, axes: Sequence[int | None], devices: Devices, target: Target
-) -> list[jax.ShapeDtypeStruct] | None:
-    """Returns abstract arguments on the target's devices, or None if there can be none."""
-    if not target.devices or not stands_alone(jaxpr, devices):
+def _mesh(jaxpr: Any, devices: Devices, target: Target) -> Any:
+    """Returns a mesh of the target's devices for the function, or None if it cannot be compiled."""
+    if not target.devices or not all(isinstance(a, jax.core.ShapedArray) for a in jaxpr.in_avals):
         return None
-    mesh = next(iter(_meshes(jaxpr, devices)), None)
-    if mesh is not None and not isinstance(mesh, Mesh):
-        members = target.devices if mesh.size <= len(target.devices) else _peers(target)
-        if mesh.size > len(members):
-            return None
-        grid = np.reshape(members[: mesh.size], mesh.axis_sizes)
-        mesh = Mesh(grid, mesh.axis_names, mesh.axis_types)
-
-    def stand_in(aval: Any, axis: int | None) -> jax.ShapeDtypeStruct:
-        if mesh is None:
-            sharding = NamedSharding(Mesh(target.devices[:1], "device"), PartitionSpec())
-        else:
-            sharding = NamedSharding(mesh, _spec(aval, axis, devices))
-        if aval.memory_space == jax.memory.Space.Host:
-            sharding = sharding.with_memory_kind("pinned_host")
-        return jax.ShapeDtypeStruct(
-            aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding
-        )
-
-    return list(map(stand_in, jaxpr.in_avals, axes))
+    meshes = _meshes(jaxpr, devices)
+    manual = next((mesh for mesh in meshes if mesh.manual_axes), None)
+    mesh = manual or next(iter(meshes), AbstractMesh((1,), ("device",), (AxisType.Auto,)))
+    # Under a `vmap` with a name, or a `shard_map` of some axes, part of the program is missing.
+    bound = set(mesh.manual_axes)
+    if bound not in (set(), set(mesh.axis_names)) or not _named_axes(jaxpr) <= bound:
+        return None
+    if isinstance(mesh, Mesh) and not manual:
+        return mesh
+    members = (
+        target.devices if mesh.size <= len(target.devices) else target.devices[0].client.devices()
+    )
+    if mesh.size > len(members):
+        return None
+    kinds = (AxisType.Auto,) * len(bound) or mesh.axis_types
+    return Mesh(np.reshape(members[: mesh.size], mesh.axis_sizes), mesh.axis_names, kinds)
 
 
-def _peers(target: Target) -> list[Any]:
-    return target.devices[0].client.devices()
+def _named_axes(jaxpr: Any) -> set[Hashable]:
+    """Returns the axes that a function's collectives name."""
+    return {effect.name for effect in jaxpr.effects if type(effect).__name__ == "NamedAxisEffect"}
 
 
 def _spec(aval: Any, axis: int | None, devices: Devices) -> PartitionSpec:

@@ -174,7 +174,7 @@ def _steps_size(scan: Op) -> int:
 
 def _forms(outer: Partition, op: Op) -> list[Form] | None:
     """Returns the forms of the operands, if the operation has a body that a cut reaches."""
-    if op.name not in _UNITS or op.params.get("branches_platforms"):
+    if op.name not in _UNITS:
         return None
     forms = [_form(outer, value) for value in op.inputs]
     return forms if outer.nested or any(isinstance(form, Cut) for form in forms) else None
@@ -378,7 +378,12 @@ def _cond(settings: Settings, op: Op, forms: list[Form]) -> _Unit:
         def take(branch: Program, *args: Any) -> list[Any]:
             return list(map(plain, branch(piece, *args)))
 
-        return lax.switch(index, [functools.partial(take, branch) for branch in branches], *args)
+        options = [functools.partial(take, branch) for branch in branches]
+        if not (platforms := op.params.get("branches_platforms")):
+            return lax.switch(index, options, *args)
+        pairs = zip(platforms, options, strict=True)
+        named = {name: option for names, option in pairs for name in names or ["default"]}
+        return lax.platform_dependent(*args, **named)
 
     return _Unit(Way([None, *operands], results, run), branches)
 
@@ -408,7 +413,7 @@ def _bodies(op: Op) -> list[Any]:
 def _all_branches(outer: Partition, op: Op) -> list[Value] | None:
     """Computes every branch and selects, unless one that is not taken might act, or never end."""
     branches = op.params["branches"]
-    if op.effectful or not all(map(_harmless, branches)):
+    if op.effectful or op.params.get("branches_platforms") or not all(map(_harmless, branches)):
         return None
     results = [outer.splice(flatten(branch, op.inputs[1:])) for branch in branches]
 

@@ -6,10 +6,9 @@ from collections.abc import Iterable
 from jtrain._src.microbatch.cuts import Cut, Fold, Form, Piece
 from jtrain._src.microbatch.graph import Op, bodies
 from jtrain._src.microbatch.nodes import Kind, Node, Slot
-from jtrain._src.microbatch.rules import cost as rules
+from jtrain._src.microbatch.rules.cost import cost_of
 from jtrain._src.targets.target import Cost
 
-PRODUCTS = rules.PRODUCTS
 # As work, a byte that goes through memory counts as so many operations, whatever the device.
 BYTE = 2
 
@@ -26,7 +25,7 @@ def of_op(op: Op) -> Cost:
     """Returns the cost of the whole operation. A `while` counts as one turn."""
     each = [total(map(of_op, body.ops)) for body in bodies(op)]
     if not each:
-        return rules.cost_of(op)
+        return cost_of(op)
     if op.name == "cond":
         return max(each, key=work)
     return total(each).repeated(op.params.get("length", 1))

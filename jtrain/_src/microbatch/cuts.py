@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jtrain._src.core.collectives import varying
+from jtrain._src.core.spaces import moved, on_device
 from jtrain._src.core.tree import is_float, is_key, wide_dtype
 from jtrain._src.microbatch.shards import Layout, Parts
 
@@ -241,7 +242,7 @@ def to_blocks(x: jax.Array, cut: Cut, devices: int) -> jax.Array:
         return x
     row, inner = jnp.divmod(jnp.arange(rows * cut.inner), cut.inner)
     source = jnp.clip(row - cut.start, 0, length - 1) * cut.inner + inner
-    return jnp.take(x, source, cut.row_axis, mode="clip")
+    return moved(jnp.take(on_device(x), source, cut.row_axis, mode="clip"), jax.typeof(x))
 
 
 def from_blocks(blocks: jax.Array, cut: Cut, shape: tuple[int, ...]) -> jax.Array:

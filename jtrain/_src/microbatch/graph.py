@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jtrain._src.core.extend import core, source_info_util
+from jtrain._src.core.spaces import is_host, moved
 
 # These say where an array lies, which the loop over pieces decides for itself.
 PLACING = "sharding_constraint reshard layout_constraint relayout device_put"
@@ -44,6 +45,10 @@ class Value:
     def nbytes(self) -> int:
         """The bytes of an array, and zero for tokens, refs and tangents of integers."""
         return self.size * self.dtype.itemsize if isinstance(self.aval, jax.core.ShapedArray) else 0
+
+    @property
+    def on_host(self) -> bool:
+        return is_host(self.aval)
 
     def __repr__(self) -> str:
         return f"{getattr(self.aval, 'dtype', 'token')}[{','.join(map(str, self.shape))}]"
@@ -79,7 +84,7 @@ class Op:
     def bind(self, *args: Any, **changes: Any) -> list[Any]:
         """Runs the operation on one device's piece, where shardings have no meaning."""
         if self.name in PLACING.split():
-            return list(map(in_space_of, args, self.outputs))
+            return [moved(x, value.aval) for x, value in zip(args, self.outputs, strict=True)]
         unplaced = {name: None for name in _PLACEMENTS if name in self.params}
         with jax.threefry_partitionable(self.partitionable):
             return self._bind(args, self.params | unplaced | changes)
@@ -107,14 +112,8 @@ class Graph:
     outputs: list[Value]
 
 
-def on_host(value: Value) -> bool:
-    return getattr(value.aval, "memory_space", None) == jax.memory.Space.Host
-
-
-def in_space_of(x: Any, value: Value) -> Any:
-    """Moves an array between the host's memory and the device's, to where a value lies."""
-    space = value.aval.memory_space
-    return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)
+def nbytes(values: Iterable[Value]) -> int:
+    return sum(value.nbytes for value in values)
 
 
 def effect_kinds(traced: Any) -> set[str]:

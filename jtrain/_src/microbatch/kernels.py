@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import jax.numpy as jnp
 
-from jtrain._src.microbatch.graph import Graph, Op, Value, bodies, on_host
+from jtrain._src.microbatch.graph import Graph, Op, Value, bodies
 from jtrain._src.microbatch.nodes import Kind, Node, Program, Slot
 from jtrain._src.microbatch.rules.cost import CONVOLUTIONS, FUSED, PRODUCTS, VIEWS
 from jtrain._src.targets.target import Habits
@@ -160,7 +160,7 @@ class Steps:
             return len(op.inputs[0].shape) == 2 and bool(source and source.name in PRODUCTS)
         if op.name == "rev":
             return self.habits.folds_reversals
-        moved = any(on_host(a) != on_host(b) for a, b in zip(op.inputs, op.outputs, strict=False))
+        moved = any(a.on_host != b.on_host for a, b in zip(op.inputs, op.outputs, strict=False))
         return op.name in VIEWS and not moved
 
     def _role(self, name: str, node: Node) -> Role:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from jtrain._src.microbatch.costs import ways
 from jtrain._src.microbatch.cuts import Piece
 from jtrain._src.microbatch.fusion import fuse
-from jtrain._src.microbatch.graph import WITH_BODIES, Op, bodies, on_host
+from jtrain._src.microbatch.graph import WITH_BODIES, Op, bodies
 from jtrain._src.microbatch.kernels import Array, Role, Step, Steps, programs, whole
 from jtrain._src.microbatch.nodes import Kind, Node, Slot
 from jtrain._src.targets.cpu import CPU
@@ -34,7 +34,7 @@ class Peak:
             array: (step.time, ends.get(array, step.time))
             for step in kernels
             for array in step.outputs
-            if array.stored and (habits.shares_host_memory or not on_host(array.slot.value))
+            if array.stored and (habits.shares_host_memory or not array.slot.value.on_host)
         }
         # XLA computes once, before the loop, what is the same in each turn.
         invariant = [array for array in self._spans if is_body and _is_invariant(array)]

@@ -2,13 +2,15 @@
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 
+from jtrain._src.core.spaces import moved, on_device
 from jtrain._src.microbatch.cuts import Cut, Form, Piece
-from jtrain._src.microbatch.graph import Op, Value
+from jtrain._src.microbatch.graph import PLACING, Op, Value
 from jtrain._src.microbatch.rules.factor import Run
 from jtrain._src.microbatch.shards import Shard, gathered
 
@@ -91,7 +93,23 @@ def read(slots: Iterable[Slot], env: dict[Slot, Any]) -> list[Any]:
 
 def evaluate(nodes: Iterable[Node], piece: Piece, env: dict[Slot, Any]) -> None:
     for node in nodes:
-        env.update(zip(node.outputs, _run(node, piece, read(node.inputs, env)), strict=True))
+        run = _run_on_device if _computes_on_host(node) else _run
+        env.update(zip(node.outputs, run(node, piece, read(node.inputs, env)), strict=True))
+
+
+def _computes_on_host(node: Node) -> bool:
+    """Says whether a rule would mix a value in the host's memory with its masks and indices."""
+    if node.kind is Kind.WHOLE or node.bodies or (node.op and node.op.name in PLACING.split()):
+        return False
+    return any(slot.value.on_host for slot in node.inputs + node.outputs)
+
+
+def _run_on_device(node: Node, piece: Piece, args: list[Any]) -> Sequence[Any]:
+    results = _run(node, piece, on_device(args))
+    return [
+        jax.tree.map(functools.partial(moved, aval=slot.value.aval), result)
+        for result, slot in zip(results, node.outputs, strict=True)
+    ]
 
 
 def _run(node: Node, piece: Piece, args: list[Any]) -> Sequence[Any]:

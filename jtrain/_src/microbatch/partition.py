@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from jtrain._src.microbatch import costs, hints, memory
+from jtrain._src.microbatch import hints, memory
 from jtrain._src.microbatch.cuts import Cut, Fold, Form, Piece, typed_as
 from jtrain._src.microbatch.discrete import Decisions, constant_of, untie
 from jtrain._src.microbatch.graph import Graph, Op, Value, alive, trace
 from jtrain._src.microbatch.nodes import Kind, Node, Program, Slot
 from jtrain._src.microbatch.rules import Factor, factors
+from jtrain._src.microbatch.rules.cost import PRODUCTS
 from jtrain._src.microbatch.rules.factor import Run, Way
 from jtrain._src.microbatch.rules.sums import summed
 from jtrain._src.microbatch.rules.widening import carried
@@ -317,7 +318,7 @@ class Partition:
         if small and self._level(op, whole) <= self._level(op, way.inputs) + folds:
             return None
         cost = sum(self._cost(v, None) for v in op.inputs) + sum(v.nbytes for v in op.outputs)
-        if op.name in costs.PRODUCTS:  # XLA may copy an operand into another layout.
+        if op.name in PRODUCTS:  # XLA may copy an operand into another layout.
             cost += max(value.nbytes for value in op.inputs) / 2
         # A total that only pieces add to is never worse than stacking what they would add.
         free = not any(map(self._cost, op.inputs, way.inputs))
@@ -338,7 +339,7 @@ class Partition:
             yield from hints.ways(
                 op, self.factors(op), [(i, cut) for i, cuts in enumerate(guesses) for cut in cuts]
             )
-        elif not self.nested and op.name in costs.PRODUCTS:
+        elif not self.nested and op.name in PRODUCTS:
             reached = [i for i, value in enumerate(op.inputs) if value in self._reached]
             if reached and op.outputs[0].nbytes > max(op.inputs[i].nbytes for i in reached):
                 yield from hints.seeds(op, self.factors(op), reached, self.settings.lengths)

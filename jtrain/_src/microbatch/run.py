@@ -14,6 +14,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jtrain._src.core.collectives import axis_index, psum
+from jtrain._src.core.spaces import host_zero, moved, on_device
 from jtrain._src.core.tree import is_key
 from jtrain._src.microbatch.cuts import Cut, Fold, Piece, from_blocks, to_blocks, typed_as
 from jtrain._src.microbatch.nodes import Kind, Node, Slot, evaluate, read
@@ -82,7 +83,7 @@ def _pass(loop: Loop, count: int, devices: Devices, env: dict[Slot, Any], clock:
         sharded = parts.get(slot)
         return as_spec(sharded, len(slot.value.shape)) if sharded else devices.spec(slot.form)
 
-    def on_device(clock: Any, shared: Sequence[Any], blocks: Sequence[Any]) -> Any:
+    def each_device(clock: Any, shared: Sequence[Any], blocks: Sequence[Any]) -> Any:
         piece = dataclasses.replace(first, device=axis_index(devices.axes))
         shared = [Shard(x, parts[s]) if parts[s] else x for x, s in zip(shared, whole, strict=True)]
         given = dict(zip(whole, shared, strict=True)), dict(zip(cut, blocks, strict=True))
@@ -92,7 +93,7 @@ def _pass(loop: Loop, count: int, devices: Devices, env: dict[Slot, Any], clock:
     def on_mesh(clock: Any, shared: Any, taken: Any, loaded: Any) -> Any:
         blocks = [to_blocks(x, s.cut, devices.size) for x, s in zip(taken, takes, strict=True)]
         *ins, outs = (list(map(spec, slots)) for slots in (whole, cut, results))
-        mapped = devices.map(on_device, (P(), *ins), (P(), outs))
+        mapped = devices.map(each_device, (P(), *ins), (P(), outs))
         clock, found = mapped(clock, shared, blocks + loaded)
         totals = dict(zip(results, found, strict=True))
         joined = [_finish(join.inputs[0], totals[join.inputs[0]]) for join in loop.joins]
@@ -153,7 +154,10 @@ def _loop(
 def _start(piece: Piece, slot: Slot, clock: jax.Array) -> jax.Array:
     form, value = slot.form, slot.value
     if isinstance(form, Cut):
-        fill = jnp.zeros((), value.dtype) if is_key(value) else clock.astype(value.dtype)
+        if value.on_host:
+            fill = host_zero(value.dtype)
+        else:
+            fill = jnp.zeros((), value.dtype) if is_key(value) else clock.astype(value.dtype)
         empty = lax.broadcast(fill, form.unfold(value.shape, piece.block(form)))
     else:
         assert form is not None
@@ -164,8 +168,9 @@ def _start(piece: Piece, slot: Slot, clock: jax.Array) -> jax.Array:
 
 def _add(piece: Piece, slot: Slot, total: jax.Array, x: jax.Array) -> jax.Array:
     if isinstance(slot.form, Cut):
-        return piece.put(total, x, slot.form)
+        return piece.put(total, moved(x, slot.value.aval), slot.form)
     assert slot.form is not None
+    x = on_device(x)  # Totals are kept on the device, which adds to them.
     (block,) = jax.tree.leaves(scattered(x, piece.parts(slot.value, slot.form)))
     return slot.form.combine(total, block)
 
@@ -173,7 +178,7 @@ def _add(piece: Piece, slot: Slot, total: jax.Array, x: jax.Array) -> jax.Array:
 def _finish(slot: Slot, total: jax.Array) -> jax.Array:
     if isinstance(slot.form, Cut):
         return from_blocks(total, slot.form, slot.value.shape)
-    return total.astype(slot.value.dtype)
+    return moved(total.astype(slot.value.dtype), slot.value.aval)
 
 
 def _across(piece: Piece, axes: tuple[Hashable, ...], slots: list[Slot], totals: Any) -> list[Any]:

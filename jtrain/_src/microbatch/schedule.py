@@ -52,7 +52,7 @@ class Loop:
         """For some stores, a load of the same type that no later loop reads, to write over."""
         spare = collections.defaultdict(list)
         for slot in self.loads:
-            if slot not in self.kept:
+            if slot not in self.kept and not slot.value.on_host:
                 spare[slot.value.aval, slot.form].append(slot)
         like = ((slot, spare[slot.value.aval, slot.form]) for slot in self.stores)
         return {slot: loads.pop() for slot, loads in like if loads}

@@ -13,6 +13,7 @@ from jtrain._src.core.checks import check_arrays, check_flags, check_key
 from jtrain._src.core.collectives import AxisName, psum
 from jtrain._src.core.intake import for_device
 from jtrain._src.core.programs import Traced
+from jtrain._src.core.spaces import on_device
 from jtrain._src.core.tree import PyTree, cast_like, divide, is_float, named_leaves, widen
 from jtrain._src.sparse.stale import check_settled
 from jtrain._src.stats import grad_norm
@@ -193,7 +194,9 @@ def _means(totals: Totals, split: Split, params: PyTree, old: PyTree) -> Accumul
     before = {name: leaf for name, leaf in named_leaves(params, "") if name in written}
     moved = (model_state.only(changed, old), before), (model_state.only(changed, state), written)
     change = model_state.change(*moved, sums.examples) if split.axis else None
-    grads, sums, change, spread = psum((list(map(widen, grads)), sums, change, spread), split.axis)
+    grads, sums, change, spread = psum(
+        (list(map(widen, on_device(grads))), sums, change, spread), split.axis
+    )
     if split.axis:
         state, written = model_state.averaged(*moved, change, sums.examples, split.axis)
         state = rejoined(state, old)

@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jtrain._src.core.batch import Batch, batch_size
 from jtrain._src.core.host import from_host, to_host
 from jtrain._src.core.sharding import lies_on, spec_of
+from jtrain._src.core.spaces import memory_kind
 from jtrain._src.core.tree import PyTree, structure_of
 from jtrain._src.microbatch.run import Devices
 
@@ -70,13 +71,18 @@ def specs_of(tree: PyTree, mesh: Any) -> PyTree:
     return None if mesh is None else jax.tree.map(lambda leaf: spec_of(leaf, mesh), tree)
 
 
-def shardings_of(specs: PyTree, mesh: Any) -> PyTree:
-    """Returns `out_shardings` for `jit`, with None for what is left to the compiler."""
+def shardings_of(specs: PyTree, mesh: Any, like: PyTree) -> PyTree:
+    """Returns `out_shardings` for `jit`, with None for what is left to the compiler.
 
-    def sharding(spec: PartitionSpec) -> NamedSharding | None:
-        return None if PartitionSpec.UNCONSTRAINED in spec else NamedSharding(mesh, spec)
+    A leaf of `like` that lies in the host's memory stays there.
+    """
 
-    return jax.tree.map(sharding, specs)
+    def sharding(spec: PartitionSpec, leaf: Any) -> NamedSharding | None:
+        kind = memory_kind(jax.typeof(leaf))
+        free = PartitionSpec.UNCONSTRAINED in spec
+        return None if free else NamedSharding(mesh, spec, memory_kind=kind)
+
+    return jax.tree.map(sharding, specs, like)
 
 
 def shard(batch: Batch, devices: Devices) -> Batch:
@@ -94,7 +100,8 @@ def shard(batch: Batch, devices: Devices) -> Batch:
 
 
 def _put(leaf: Any, mesh: Any, spec: PartitionSpec) -> Any:
-    sharding = NamedSharding(mesh, spec)
+    kind = memory_kind(jax.typeof(leaf)) if isinstance(leaf, jax.Array) else None
+    sharding = NamedSharding(mesh, spec, memory_kind=kind)
     if isinstance(leaf, _ABSTRACT) or getattr(leaf, "sharding", None) == sharding:
         return leaf
     if not sharding.is_fully_addressable and getattr(leaf, "is_fully_addressable", True):

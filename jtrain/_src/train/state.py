@@ -102,7 +102,7 @@ def train_init(
     own, others, keyed = specs_of(args, mesh)
     following = _following(shapes.opt_state, shapes.params, own)
     specs = TrainState._make([PartitionSpec(), own, others, following, keyed, shapes.frozen])
-    shardings = shardings_of(specs, mesh)
+    shardings = shardings_of(specs, mesh, shapes._replace(params=args[0]))
     if abstract:
         return jax.tree.map(lambda x, sharding: x.update(sharding=sharding), shapes, shardings)
     return jax.jit(lambda *args: placed(*args, specs=specs), out_shardings=shardings)(*args)

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jtrain._src.core.batch import Batch, as_batch
 from jtrain._src.core.checks import check_alive, check_arrays, check_flags
 from jtrain._src.core.intake import for_device
+from jtrain._src.core.spaces import is_host
 from jtrain._src.core.tree import PyTree, named_leaves
 from jtrain._src.microbatch.plan import Plan
 from jtrain._src.sparse.stale import mark_unsettled
@@ -183,7 +184,8 @@ class TrainStep:
         mesh = self._split.devices.mesh
         specs = specs_of((state, extra), mesh)
         leaves, structure = jax.tree.flatten(specs)
-        if (key := (structure, *leaves)) in self._programs:
+        kinds = [is_host(jax.typeof(x)) for x in jax.tree.leaves(state)] if mesh else []
+        if (key := (structure, *leaves, *kinds)) in self._programs:
             return self._programs[key]
         split = self._split.holding(_weights(state, extra))
 
@@ -192,7 +194,7 @@ class TrainStep:
             own = specs[0] if mesh else specs_of(state, placed.devices.mesh)
             return on_devices(self._step, placed, state, batch, extra, specs=(own, PartitionSpec()))
 
-        shardings = shardings_of((specs[0], PartitionSpec()), mesh) if mesh else None
+        shardings = shardings_of((specs[0], PartitionSpec()), mesh, (state, 0)) if mesh else None
         program = jax.jit(train_step, out_shardings=shardings, donate_argnums=(0,) * self._donate)
         return self._programs.setdefault(key, program)
 

@@ -11,6 +11,7 @@ from jax.tree_util import Partial
 
 from jtrain._src.core.batch import Batch, batch_size, map_rows, pad
 from jtrain._src.core.scalars import increment
+from jtrain._src.core.spaces import on_device, placed_like
 from jtrain._src.core.tree import PyTree, named_leaves, select, structure_of
 from jtrain._src.cpu.skipping import when
 from jtrain._src.microbatch.plan import Plan
@@ -94,7 +95,7 @@ class Recipe(NamedTuple):
             return apply_updates(params, updates), new
 
         # A select fuses into a dense update, but would copy a table that is barely touched.
-        old = params, precision.without_scale(state.opt_state)
+        old = on_device((params, precision.without_scale(state.opt_state)))
         params, opt_state = when(go, update, old) if listed else select(go, update(old), old)
         # The loss is not scaled, so if it is not finite, the scale is not to blame.
         overflowed = weighted & ~finite & jnp.isfinite(result.loss)
@@ -103,7 +104,7 @@ class Recipe(NamedTuple):
         info = StepInfo(result.loss, result.weight, result.metrics, stats, ~go, scale)
         params = rejoined(params, state.params)
         moved = {"params": params, "model_state": model_state, "opt_state": opt_state}
-        return state._replace(step=increment(state.step), **moved), info
+        return placed_like(state._replace(step=increment(state.step), **moved), state), info
 
     def plan(self, split: Split, state: TrainState, batch: Batch, extra: Any) -> Plan:
         loss_fn, params, batch, _, read = self._problem(split, state, batch, extra)

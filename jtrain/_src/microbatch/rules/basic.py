@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jtrain._src.microbatch.cuts import Fold
-from jtrain._src.microbatch.graph import PLACING, Op
+from jtrain._src.microbatch.graph import PLACING, Op, nbytes
 from jtrain._src.microbatch.rules.factor import Dim, Factor, Rule, aligned, other_axes, table
+from jtrain._src.targets.target import Cost
 
 ELEMENTWISE = """
     abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
@@ -86,6 +87,11 @@ def _windowed_axes(op: Op) -> list[int]:
     ]
 
 
+def _collective_cost(op: Op) -> Cost:
+    larger = max(nbytes(op.inputs), nbytes(op.outputs))
+    return Cost(moved=larger, sent=larger, launches=1)
+
+
 RULES: dict[str, Rule] = table(
     {
         ELEMENTWISE: _elementwise,
@@ -100,5 +106,11 @@ RULES: dict[str, Rule] = table(
         "fft": _apart_from(lambda op: range(-len(op.params["fft_lengths"]), 0)),
         """reduce_window reduce_window_sum reduce_window_max reduce_window_min select_and_scatter
         select_and_scatter_add select_and_gather_add""": _apart_from(_windowed_axes),
+    }
+)
+COSTS = table(
+    {
+        """psum psum_invariant pmax pmin ppermute all_gather all_gather_invariant all_to_all
+        reduce_scatter""": _collective_cost
     }
 )

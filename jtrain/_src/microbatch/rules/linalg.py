@@ -1,10 +1,12 @@
 """Rules for products, convolutions and batched linear algebra."""
 
+import math
 from collections.abc import Iterator
 
 from jtrain._src.microbatch.cuts import Fold
-from jtrain._src.microbatch.graph import Op
+from jtrain._src.microbatch.graph import Op, nbytes
 from jtrain._src.microbatch.rules.factor import Dim, Factor, Rule, aligned, other_axes, table
+from jtrain._src.targets.target import Cost
 
 
 def _dot(op: Op) -> Iterator[Factor]:
@@ -64,6 +66,23 @@ def _affine(op: Op) -> Iterator[Factor]:
     yield Factor([Dim(3), Dim(1), Dim(1)], [Dim(3)])
 
 
+def _product_cost(op: Op, terms: float) -> Cost:
+    arithmetic = 2 * terms * op.outputs[0].size
+    narrow = arithmetic if op.inputs[0].dtype.itemsize <= 2 else 0
+    return Cost(arithmetic, narrow, moved=nbytes(op.inputs + op.outputs), launches=1)
+
+
+def _dot_cost(op: Op) -> Cost:
+    summed = op.params["dimension_numbers"][0][0]
+    return _product_cost(op, math.prod(op.inputs[0].shape[axis] for axis in summed))
+
+
+def _convolution_cost(op: Op) -> Cost:
+    kernel, features = op.inputs[1], op.params["dimension_numbers"].rhs_spec[0]
+    taps = kernel.size / max(kernel.shape[features], 1)
+    return _product_cost(op, taps / math.prod(op.params["lhs_dilation"]))
+
+
 RULES: dict[str, Rule] = table(
     {
         "dot_general": _dot,
@@ -75,3 +94,4 @@ RULES: dict[str, Rule] = table(
         "jtrain_affine": _affine,
     }
 )
+COSTS = table({"dot_general": _dot_cost, "conv_general_dilated jtrain_conv": _convolution_cost})

@@ -16,8 +16,12 @@ from jax import lax
 from jtrain._src.core.tree import is_key
 from jtrain._src.cpu.threefry import threefry
 from jtrain._src.microbatch.cuts import typed_as
-from jtrain._src.microbatch.graph import Op, Value
+from jtrain._src.microbatch.graph import Op, Value, nbytes
 from jtrain._src.microbatch.rules.factor import Dim, Factor, Part, Rule, aligned, table
+from jtrain._src.targets.target import Cost
+
+# Threefry takes about so many operations for a number.
+_HASH = 92
 
 
 def _key(op: Op) -> Value:
@@ -63,6 +67,10 @@ def _typed_alike(first: jax.Array, *rest: jax.Array) -> list[jax.Array]:
     return [first, *(typed_as(x, jax.typeof(first)) for x in rest)]
 
 
+def _bits_cost(op: Op) -> Cost:
+    return Cost(arithmetic=_HASH * op.outputs[0].size, moved=nbytes(op.outputs))
+
+
 RULES: dict[str, Rule] = table(
     {
         "random_bits": _bits,
@@ -70,3 +78,4 @@ RULES: dict[str, Rule] = table(
         random_unwrap random_wrap""": _each_key,
     }
 )
+COSTS = table({"random_bits": _bits_cost})

@@ -31,7 +31,8 @@ REASONS: dict[str, str] = table(
         "rng_bit_generator rng_uniform": "Its numbers depend on the shape that is drawn.",
         "ragged_dot_general": "Its groups are runs of rows whose bounds depend on the data.",
         "cholesky_update": "It takes one matrix, and no batch of them.",
-        "axis_index dim_as_value dimension_size platform_index": "Its result is a scalar.",
+        """axis_index dim_as_value dimension_size jtrain_host_zero
+        platform_index""": "Its result is a scalar.",
         """broadcast_to call_hi_primitive_linearized create_linear custom_jvp_call_jaxpr custom_lin
         empty2 from_edtype iota_2x32_shape raw_bits tie to_edtype unreachable
         with_memory_space_constraint zeros_like""": "JAX uses it inside its own rules alone.",
