@@ -254,6 +254,8 @@ def test_a_stock_batch_norm_in_training_is_neither_evaluated_nor_recalibrated():
     for parts in stock_norms():
         with pytest.raises(ValueError, match=r"in training.*evaluation mode"):
             jt.evaluate(*parts, list(BATCHES))
+        with pytest.raises(ValueError, match=r"in training.*evaluation mode"):
+            jt.predict(lambda *args, fn=parts[0]: fn(*args).values, *parts[1:], list(BATCHES))
         with pytest.raises(ValueError, match="import BatchNorm from jtrain"):
             jt.recalibrate(*parts, list(BATCHES))
 

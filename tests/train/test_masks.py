@@ -53,6 +53,10 @@ def through_a_ref(x):
 RIGHT = {
     "rows alone": lambda x, m: jax.nn.softmax(x) * x.mean(1, keepdims=True),
     "labels": lambda x, m: xent(x, (x[:, 0] > 0).astype(int)) + x[jnp.arange(len(x)), x.argmax(1)],
+    "a NumPy row index": lambda x, m: x[np.arange(len(x)), x.argmax(1)],
+    "a mask within each row": lambda x, m: x.mean(1, where=m[:, None]) * x[:, 0],
+    "an associative scan": lambda x, m: lax.associative_scan(jnp.add, x[:, :5], axis=1),
+    "a print": lambda x, m: (jax.debug.callback(lambda _: None, x.mean()), x)[1],
     "a mean": lambda x, m: (x - x.mean(0, where=m[:, None])) ** 2,
     "a variance": lambda x, m: x.var(where=m[:, None], ddof=1),
     "a product with the mask": lambda x, m: (x.sum(1) * m).sum() / m.sum(),
@@ -126,6 +130,8 @@ WRONG = {
     "a branch": lambda x, m: lax.cond(x.sum() > 0, jnp.sin, jnp.cos, x),
     "a callback": lambda x, m: x * jax.pure_callback(np.flipud, x, lax.stop_gradient(x)),
     "a ref": lambda x, m: through_a_ref(x),
+    "the length, at one size only": lambda x, m: x.reshape(6, 6) * (1 / len(x)),
+    "rows that are emptied": lambda x, m: x.mean(1, where=m[:, None]) * x.sum(where=m[:, None]),
     "one size only": lambda x, m: (x.reshape(6, 6) * m[:, None]).mean(),
     "losses of two views": lambda x, m: jnp.concatenate([x, x]),
 }

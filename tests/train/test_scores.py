@@ -66,6 +66,8 @@ def everything(w, _, batch):
         "guarded": lax.cond(real.sum() > 0, lambda: z.sum() / real.sum(), lambda: 0.0),
         "finished in a scan": lax.scan(lambda c, t: (c + t.sum() / t.max(), t.std()), 0.0, z.T),
         "in chunks": lax.map(jnp.sin, z).sum(),
+        "a NumPy row index": z[np.arange(len(y)), y].sum(),
+        "the gradient of a mean": abs(jax.grad(lambda x: jnp.tanh(x @ w).mean())(x)).sum(),
         "fixed": (jnp.eye(4), (w**2).sum()),
     }
     return (error**2 * real).sum() / real.sum() + 0.1 * (w**2).sum(), metrics
@@ -163,7 +165,43 @@ def test_a_variance_does_not_cancel_and_a_count_stays_exact():
 
 def test_a_loss_that_takes_one_size_only():
     loss_fn = of(lambda x: (x.reshape(4, 1).mean(), x.reshape(4).sum()))
-    assert jt.evaluate(loss_fn, None, None, list(np.arange(8.0).reshape(2, 4))) == (3.5, 8, 28)
+    batches = list(np.arange(8.0).reshape(2, 4))
+    assert jt.evaluate(loss_fn, None, None, batches) == (3.5, 8, 28)
+    assert jt.evaluate(of(lambda x: x.reshape(4, 1).var()), None, None, batches).loss == 5.25
+    with pytest.raises(ValueError, match="length of the batch"):  # It may be 25 * len(x).
+        jt.evaluate(of(lambda x: x.reshape(4).sum() / 100), None, None, batches)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: lax.map(jnp.sin, x, batch_size=3).var() + len(x),
+        lambda x: jnp.concatenate([jnp.sin(x[i : i + 2]) for i in range(0, len(x), 2)]).var(),
+        lambda x: x + 16 / len(x),
+        lambda x: x[:, None].squeeze() ** 2,
+    ],
+)
+def test_functions_whose_trace_depends_on_the_length(x64, fn):
+    x = np.arange(9.0)
+    got = jt.evaluate(of(fn), None, None, jt.DistributedDataset(x).batches(4))
+    assert_close(got.loss, fn(x).mean())
+
+
+@pytest.mark.parametrize("fn", [sum, lambda x: lax.scan(lambda c, a: (c + a, None), 0.0, x)[0]])
+def test_a_sum_that_is_taken_step_by_step_is_not_averaged(fn):
+    with pytest.raises(ValueError, match="one by one"):
+        jt.evaluate(of(fn), None, None, [np.ones(4)] * 2)
+
+
+def test_a_scalar_that_the_batches_share():
+    loss_fn, x = of(lambda data: data[0].sum() * data[1]), np.ones(4)
+    assert jt.evaluate(loss_fn, None, None, [(x, 2.0), (x, 2.0)]).loss == 16
+    assert jt.evaluate(loss_fn, None, None, [(x, 2.0), (x, 4.0)]).loss == 12
+
+
+def test_totals_beyond_the_range_of_float16():
+    loss_fn = of(lambda x: x.sum() / len(x))
+    assert jt.evaluate(loss_fn, None, None, [np.ones(600)] * 120, compute_dtype="float16").loss == 1
 
 
 def test_a_length_that_does_not_add_up_is_refused():

@@ -33,7 +33,7 @@ _EXTREMES: dict[str, Fold] = table(
 _SUMS = frozenset(
     "add add_any sub neg reduce_sum cumsum psum psum_invariant scatter-add gather".split()  # noqa: SIM905
 )
-_PRODUCTS = frozenset({"mul", "dot_general", "conv_general_dilated", "jtrain_conv"})
+PRODUCTS = frozenset({"mul", "dot_general", "conv_general_dilated", "jtrain_conv"})
 _POWERS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5, "abs": 1, "convert_element_type": 1}
 _COMPARISONS = {
     "eq": np.equal,
@@ -90,8 +90,8 @@ def number_of(op: Op, numbers: Sequence[Number]) -> Number:
     if name in _JOINS:
         options = set(_mixed(op, numbers))
         return options.pop() if len(options) == 1 else None
-    if name == "integer_pow" and numbers[0] == 0:
-        return 0 if op.params["y"] > 0 else None
+    if name in ("pow", "integer_pow") and numbers[0] == 0:
+        return 0 if (op.params.get("y", numbers[-1]) or 0) > 0 else None
     if name in _ELEMENTWISE and None not in numbers:
         with np.errstate(all="ignore"):
             pairs = zip(numbers, op.inputs, strict=True)
@@ -103,7 +103,7 @@ def number_of(op: Op, numbers: Sequence[Number]) -> Number:
 def _absorbed(op: Op, numbers: Sequence[Number]) -> Number:
     """Returns the result where one operand settles it, whatever finite number the other is."""
     name = op.name
-    if (name in _PRODUCTS or name == "and") and 0 in numbers:
+    if (name in PRODUCTS or name == "and") and 0 in numbers:
         return 0
     if name == "div" and numbers[0] == 0:
         return 0
@@ -154,10 +154,10 @@ def _degree(op: Op, operands: Sequence[Trail]) -> float | None:
     degrees: list[Any] = [trail.degree for trail in operands]
     if None in degrees:
         return None
-    vanishes = op.name in _PRODUCTS and any(trail.is_zero for trail in operands)
+    vanishes = op.name in PRODUCTS and any(trail.is_zero for trail in operands)
     if not any(degrees) or vanishes or op.name == "is_finite":
         return 0
-    if op.name in _PRODUCTS:
+    if op.name in PRODUCTS:
         return sum(degrees)
     if op.name in _COMPARISONS:
         return None if common_degree(operands) is None else 0

@@ -1,13 +1,14 @@
 """Totals that are carried from batch to batch, and the steps that finish results from them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jtrain._src.core.scalars import two_sum
+from jtrain._src.core.tree import wide_dtype
 from jtrain._src.microbatch.cuts import Fold
 
 
@@ -75,13 +76,7 @@ class Totals:
     @classmethod
     def of(cls, results: Mapping[str, Late], pivots: Mapping[int, Late]) -> "Totals":
         """Collects the totals that some results need, in an order that their steps decide."""
-        order: dict[Late, int] = {}
-        pending = list(results.values())
-        while pending:
-            if missing := [late for late in pending[-1].inputs if late not in order]:
-                pending += missing
-            else:
-                order.setdefault(pending.pop(), len(order))
+        order = ancestors(results.values())
         totals = {late: i for i, late in enumerate(x for x in order if x.part is not None)}
         finish = Finish(
             tuple(_Step(x.label, tuple(order[y] for y in x.inputs), totals.get(x)) for x in order),
@@ -91,6 +86,23 @@ class Totals:
         )
         used = {number: late.part for number, late in pivots.items() if late in totals}
         return cls([late.part for late in totals], used, finish)
+
+
+def ancestors(results: Iterable[Late]) -> dict[Late, int]:
+    """Numbers some values and all that they need, in an order in which they can be computed."""
+    order: dict[Late, int] = {}
+    pending = list(results)
+    while pending:
+        if missing := [late for late in pending[-1].inputs if late not in order]:
+            pending += missing
+        else:
+            order.setdefault(pending.pop(), len(order))
+    return order
+
+
+def late_dtype(dtype: Any) -> Any:
+    """The totals of a whole dataset overflow a narrow float that each batch's would fit."""
+    return wide_dtype(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
 
 
 def merged(

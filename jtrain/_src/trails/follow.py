@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -74,7 +75,7 @@ def follow(
         along(Source.MASK, Filling(False)),  # type: ignore[arg-type]
         jax.tree.map(lambda _: other, batch.keys),
     )
-    follower = _Follower(size)
+    follower = _Follower(size, doubled)
     trails = follower.run(pair, [Trail() for _ in jax.tree.leaves(shared)] + jax.tree.leaves(given))
     results = structure_of(traced[1]).unflatten(trails[value] for value in pair.graph.outputs)
     return Followed(pair.graph, size, pair.twins, trails, results, frozenset(follower.fed_back))
@@ -93,13 +94,13 @@ def _traced(fn: Callable[..., Any], shared: Sequence[Any], batch: Batch, size: i
 
 
 class _Follower:
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, doubled: bool) -> None:
+        self.size, self._doubled = size, doubled
         self.fed_back: set[Op] = set()
         self._pair = functools.cache(Pair.of)  # A loop's body is followed more than once.
 
     def run(self, pair: Pair, inputs: Sequence[Trail]) -> dict[Value, Trail]:
-        graph, twins = pair
+        graph, twins, _ = pair
         env = dict(zip(graph.inputs, inputs, strict=True))
 
         def read(value: Value, user: Op | None) -> Trail:
@@ -109,12 +110,13 @@ class _Follower:
 
         for op in graph.ops:
             operands = [read(value, op) for value in op.inputs]
-            if not twins:
-                operands = lengths.guessed(op, operands, self.size)
+            if self._doubled and op not in twins:
+                operands = lengths.suspected(op, operands, self.size)
                 env.update(zip(op.inputs, operands, strict=True))
-            for value, trail in zip(
-                op.outputs, self._visit(op, twins.get(op), operands), strict=True
-            ):
+            results = self._visit(op, twins.get(op), operands)
+            if self._doubled and pair.chunks(op, self.size):
+                results = [_parted(op, operands[0], trail) for trail in results]
+            for value, trail in zip(op.outputs, results, strict=True):
                 trail = lengths.grown(trail, value, twins.get(value), op, self.size)
                 env[value] = self._noted(trail)
             if op.effectful and any(trail.varies for trail in operands):
@@ -157,10 +159,19 @@ class _Follower:
             case "scan":
                 longer = twin is not None and twin.params["length"] != op.params["length"]
                 return _scan(op, body("jaxpr"), operands, longer)
+        if not any(math.prod(value.shape) for value in op.outputs):
+            return [Trail()] * len(op.outputs)
         return through(op, operands)
 
 
 _Body = Callable[[list[Trail]], list[Trail]]
+
+
+def _parted(op: Op, whole: Trail, part: Trail) -> Trail:
+    """Rows that are only cut into chunks may never meet."""
+    if part.leak is None or part.leak.op is not op:
+        return part
+    return dataclasses.replace(part, coupled=whole.coupled, leak=Leak(op, Cause.STEPWISE))
 
 
 def _unknown(op: Op, operands: Sequence[Trail], cause: Cause) -> Trail:
@@ -202,9 +213,11 @@ def _scan(op: Op, body: _Body, operands: list[Trail], longer: bool) -> list[Trai
     steps = [(cut, rows) for trail in xs for cut, rows in trail.rows.items() if cut.axis == 0]
     if steps or longer:
         # Each step has its own examples, so a carry takes some to the others.
-        start = [either(trail, _unknown(op, [], Cause.UNMASKED)) for trail in start]
+        carried = Trail(varies=True, leak=Leak(op, Cause.STEPWISE))
+        start = [either(trail, carried) for trail in start]
     results = _fixpoint(op, lambda carry: body(operands[:consts] + carry + slices), start)
     ys = [trail.shifted(1) for trail in results[carries:]]
+    ys = [dataclasses.replace(y, coupled=True) if y.leak and y.leak.op is op else y for y in ys]
     if steps:
         cut, rows = max(steps, key=lambda item: item[1].source)
         stacked = {cut: Rows(rows.source, Filling())}

@@ -6,15 +6,17 @@ eight examples. So the function is traced again on twice as many, and the two ar
 
 import dataclasses
 import math
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import lax
 
 from jtrain._src.core.jaxprs import for_platform
 from jtrain._src.core.tree import is_key
-from jtrain._src.microbatch.cuts import Cut, Fold
-from jtrain._src.microbatch.graph import Graph, Op, Value, flatten
+from jtrain._src.microbatch.cuts import Cut
+from jtrain._src.microbatch.graph import Graph, Op, Value, flatten, trace
 from jtrain._src.trails.algebra import as_number
 from jtrain._src.trails.trail import Cause, Filling, Leak, Rows, Source, Trail
 
@@ -22,37 +24,95 @@ from jtrain._src.trails.trail import Cause, Filling, Leak, Rows, Source, Trail
 class Pair(NamedTuple):
     """A graph, and for its operations and values their twins in the graph for twice the batch.
 
-    There are none if the function cannot be traced so, or then runs other operations.
+    An operation has none if the function cannot be traced so, or takes another way there.
     """
 
     graph: Graph
     twins: dict[Any, Any]
+    alike: bool  # Whether both graphs have the same operations throughout.
 
     @classmethod
     def of(cls, program: Any, doubled: Any) -> "Pair":
-        graph, other = graph_of(program), doubled and graph_of(doubled)
-        if other is None or _outline(graph) != _outline(other):
-            return cls(graph, {})
-        twins: dict[Any, Any] = dict(zip(graph.outputs, other.outputs, strict=True))
-        for op, twin in zip(graph.ops, other.ops, strict=True):
-            values = zip(op.inputs + op.outputs, twin.inputs + twin.outputs, strict=True)
-            twins.update([(op, twin), *values])
-        return cls(graph, twins)
+        graph = graph_of(program)
+        if doubled is None:
+            return cls(graph, {}, False)
+        twins = _twins(graph, other := graph_of(doubled))
+        return cls(graph, twins, list(map(twins.get, graph.ops)) == other.ops)
+
+    def chunks(self, op: Op, size: int) -> bool:
+        """Says whether an operation may cut rows into chunks, and not pick or shift them."""
+        if op.name not in ("slice", "dynamic_slice", "split", "unstack"):
+            return False
+        if not self.alike:
+            return True
+        lengths = (zip(x.shape, self.twins[x].shape, strict=True) for x in op.outputs)
+        return any(twin - own not in (0, size) for pairs in lengths for own, twin in pairs)
 
 
 def graph_of(program: Any) -> Graph:
     """Returns a graph whose operations come in the same order for any length of the batch."""
-    return flatten(for_platform(program, None), merge=False)
+    graph = flatten(for_platform(program, None), merge=False)
+    for value in dict.fromkeys(value for op in graph.ops for value in op.inputs):
+        if make := _spelt_out(value.constant):
+            (op,) = trace(make, [], None).ops
+            op.outputs, value.op, value.constant = [value], op, None
+            graph.ops.insert(0, op)
+    return graph
 
 
-def _outline(graph: Graph) -> list[Any]:
-    ops = [(op.name, [len(value.shape) for value in op.inputs + op.outputs]) for op in graph.ops]
-    return [*ops, [len(value.shape) for value in graph.outputs]]
+def _spelt_out(array: Any) -> Callable[[], Any] | None:
+    """Indexing by `np.arange` leaves it in a trace, with flags that no index is negative.
+
+    The rules know a row's own index only from operations, so this gives those that make the two.
+    """
+    if not isinstance(array, np.ndarray) or array.size < 2:
+        return None
+    if array.dtype == np.bool_ and not array.any():
+        return lambda: lax.broadcast(np.False_, array.shape)
+    axis, counts = np.argmax(array.shape).item(), np.arange(array.size)
+    if (
+        array.dtype.kind in "iu"
+        and array.shape[axis] == array.size
+        and np.array_equal(array.flat, counts)
+    ):
+        return lambda: lax.broadcasted_iota(array.dtype, array.shape, axis)
+    return None
+
+
+def _twins(graph: Graph, other: Graph) -> dict[Any, Any]:
+    """Matches two graphs from the results back and from the start on, as far as they are alike."""
+    twins: dict[Any, Any] = {}
+
+    def match(values: Iterable[Value], others: Iterable[Value]) -> None:
+        for value, twin in zip(values, others, strict=True):
+            if len(value.shape) == len(twin.shape):
+                twins.setdefault(value, twin)
+
+    def alike(op: Op, twin: Op | None) -> bool:
+        if twin is None or _outline(op) != _outline(twin):
+            return False
+        twins[op] = twin
+        match(op.inputs + op.outputs, twin.inputs + twin.outputs)
+        return True
+
+    if (len(graph.inputs), len(graph.outputs)) == (len(other.inputs), len(other.outputs)):
+        match(graph.outputs, other.outputs)
+        for op in reversed(graph.ops):
+            alike(op, next((twins[value].op for value in op.outputs if value in twins), None))
+        for op, twin in zip(graph.ops, other.ops, strict=False):
+            if twins.get(op) is not twin and (op in twins or not alike(op, twin)):
+                break
+    return twins
+
+
+def _outline(op: Op) -> Any:
+    return op.name, [len(value.shape) for value in op.inputs + op.outputs]
 
 
 def constant(value: Value, twin: Value | None, user: Op | None, size: int) -> Trail:
     """Returns the trail of a number or an array that the function holds."""
-    own, other = value.constant, value.constant if twin is None else twin.constant
+    own = value.constant
+    other = own if twin is None or twin.constant is None else twin.constant
     if any(isinstance(x, jax.core.Tracer | None) for x in (own, other)) or is_key(value):
         return Trail()
     if not isinstance(value.aval, jax.core.ShapedArray) or (own is other and value.size != 1):
@@ -82,14 +142,20 @@ def grown(trail: Trail, value: Value, twin: Value | None, op: Op | None, size: i
 
     Keys get none: any of them is as good as another, so the function may pick one.
     """
-    if twin is None or is_key(value):
+    if twin is None or is_key(value) or not value.size:
         return trail
-    rows, leak, coupled = dict(trail.rows), trail.leak, trail.coupled
+    leak, coupled = trail.leak, trail.coupled
+    # Past a leak, a cut may be a wrong guess, which has moved to an axis that does not grow.
+    rows = {
+        cut: rows
+        for cut, rows in trail.rows.items()
+        if not leak or value.shape[cut.axis] != twin.shape[cut.axis]
+    }
     for axis, (length, doubled) in enumerate(zip(value.shape, twin.shape, strict=True)):
         cuts = sum(cut.axis == axis for cut in rows)
-        if cuts and doubled not in (2 * length, 2**cuts * length):
+        if cuts and not leak and doubled not in (2 * length, 2**cuts * length):
             # Something else has joined the rows, as a queue of negatives does, or some have left.
-            leak, coupled = leak or Leak(op, Cause.UNMASKED), True
+            leak, coupled = Leak(op, Cause.UNMASKED), True
         elif not cuts and doubled != length:
             inner, rest = divmod(length, size)
             cut = Cut.along(axis, length) if rest or not inner else Cut.along(axis, size, inner)
@@ -99,11 +165,33 @@ def grown(trail: Trail, value: Value, twin: Value | None, op: Op | None, size: i
     return dataclasses.replace(trail, rows=rows, varies=varies, leak=leak, coupled=coupled)
 
 
-def guessed(op: Op, operands: list[Trail], size: int) -> list[Trail]:
-    """Without a twin, takes a total's divisor for the batch's length if it is a multiple of it."""
-    if op.name != "div" or operands[0].fold is not Fold.SUM or operands[0].degree != 0:
+def suspected(op: Op, operands: list[Trail], size: int) -> list[Trail]:
+    """Marks the numbers that may be the batch's length, for an operation that has no twin.
+
+    A sum that is divided by the count of its terms is a mean. Of a factor that merely looks like
+    the length, or of a total's that is a multiple of it, nothing is known.
+    """
+    meets_total = any(trail.totals for trail in operands)
+
+    def marked(value: Value, trail: Trail) -> Trail:
+        if trail.varies or not trail.number or not math.isfinite(trail.number):
+            return trail
+        lengths = max(abs(trail.number), 1 / abs(trail.number)) / size
+        if not math.isclose(lengths, max(round(lengths), 1) if meets_total else 1, rel_tol=1e-6):
+            return trail
+        is_mean = (
+            op.name == "div" and value is op.inputs[1] and trail.number == _terms(op.inputs[0])
+        )
+        return dataclasses.replace(trail, varies=True, degree=1 if is_mean else None, sized_by=op)
+
+    if size < 2 or op.name not in ("mul", "div"):
         return operands
-    total, divisor = operands
-    if divisor.varies or not divisor.number or divisor.number % size:
-        return operands
-    return [total, dataclasses.replace(divisor, varies=True, degree=1, sized_by=op)]
+    return list(map(marked, op.inputs, operands))
+
+
+def _terms(total: Value) -> int | None:
+    """Returns how many elements each element of a sum adds up."""
+    while total.op and total.op.name in ("broadcast_in_dim", "convert_element_type", "reshape"):
+        total = total.op.inputs[0]
+    is_sum = total.op is not None and total.op.name == "reduce_sum" and total.size > 0
+    return total.op.inputs[0].size // total.size if total.op and is_sum else None

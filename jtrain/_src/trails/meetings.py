@@ -14,8 +14,8 @@ from jtrain._src.microbatch.cuts import Cut, Fold
 from jtrain._src.microbatch.graph import Op
 from jtrain._src.microbatch.rules import factors
 from jtrain._src.microbatch.rules.counting import counting
-from jtrain._src.microbatch.rules.factor import Way
-from jtrain._src.trails.algebra import is_infinite, number_of, result_of
+from jtrain._src.microbatch.rules.factor import Factor, Way, aligned, other_axes
+from jtrain._src.trails.algebra import PRODUCTS, is_infinite, number_of, result_of
 from jtrain._src.trails.trail import Cause, Filling, Leak, Rows, Source, Trail, common_fold, telling
 
 # The rules also write a read at some place as a sum, to which all other rows give zero.
@@ -41,9 +41,11 @@ def through(op: Op, operands: Sequence[Trail]) -> list[Trail]:
     for index, cut, rows in sorted(given, key=lambda item: -item[2].source):
         if any(_covers(way.inputs[index], cut, rows) for way in taken):
             continue
+        if op.name == "concatenate" and rows.source is Source.SHAPE and operands[index].leak:
+            continue  # Chunks are put together again, and the result's shape shows the rows.
         way = way_of(op, index, cut)
         if way is None:
-            known = op.name != "reshape" and bool(factors(op))
+            known = op.name != "reshape" and bool(_factors(op))
             coupled |= known
             if op.name == "reshape" and rows.source is Source.SHAPE:
                 continue  # The result's shape says as much about it.
@@ -60,7 +62,10 @@ def through(op: Op, operands: Sequence[Trail]) -> list[Trail]:
                 crossed = any(other.source is Source.MASK for *_, other in given if other != rows)
                 leak = telling([leak, Leak(op, Cause.CROSSED if crossed else Cause.UNMASKED)])
             continue
-        number = number_of(op, [filling.number for filling in fillings])
+        numbers = [filling.number for filling in fillings]
+        if op.name in PRODUCTS and any(number != number for number in numbers):
+            leak = leak or Leak(op, Cause.NAN)
+        number = number_of(op, numbers)
         filling = Filling(number, all(filling.copies for filling in fillings))
         for known_rows, form in zip(found, way.outputs, strict=True):
             known_rows.setdefault(form, Rows(rows.source, filling))  # type: ignore[arg-type]
@@ -79,7 +84,7 @@ def way_of(op: Op, index: int, cut: Cut) -> Way | None:
     named = op.name in _ACROSS_DEVICES and not all(
         isinstance(axis, int) for axis in op.params.get("axes", [None])
     )
-    for way in () if named else hints.ways(op, factors(op), [(index, cut)]):
+    for way in () if named else hints.ways(op, _factors(op), [(index, cut)]):
         forms = [form for form in (*way.inputs, *way.outputs) if isinstance(form, Cut)]
         picks = op.name in _PICKS and isinstance(way.outputs[0], Fold)
         # Along an indexed axis, a row must be read or written by its own row of indices.
@@ -87,6 +92,13 @@ def way_of(op: Op, index: int, cut: Cut) -> Way | None:
         if not (picks or by_others or any(form.windowed for form in forms)):
             return way
     return _diagonal(op, cut) if op.name == "gather" and index == 0 else None
+
+
+def _factors(op: Op) -> list[Factor]:
+    """No cut passes an empty array, but rows do pass a concatenation that has one."""
+    if op.name == "concatenate" and not all(value.size for value in op.inputs):
+        return list(aligned(op, other_axes(len(op.outputs[0].shape), op.params["dimension"])))
+    return factors(op)
 
 
 def _diagonal(op: Op, cut: Cut) -> Way | None:

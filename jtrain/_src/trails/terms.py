@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jtrain._src.microbatch.graph import Op
-from jtrain._src.trails.finish import Late
+from jtrain._src.trails.finish import Late, late_dtype
 
 # Enough for the fourth power of a centred value, and for a product of two squares.
 _MOST_TERMS = 64
@@ -94,7 +94,7 @@ def _moved(op: Op, terms: list[Term]) -> list[Term] | None:
         case "neg" | "copy" | "name" | "stop_gradient" | "sharding_constraint":
             move = jnp.asarray
         case "convert_element_type" if jnp.issubdtype(params["new_dtype"], jnp.floating):
-            move = functools.partial(jnp.asarray, dtype=params["new_dtype"])
+            move = functools.partial(jnp.asarray, dtype=late_dtype(params["new_dtype"]))
         case "transpose":
             move = functools.partial(jnp.transpose, axes=params["permutation"])
         case "broadcast_in_dim":
@@ -121,7 +121,7 @@ def summed(op: Op, operands: Sequence[list[Term]], carry: Callable[[Any], Late])
             return None
     else:
         return None
-    dtype = op.outputs[0].dtype
+    dtype = late_dtype(op.outputs[0].dtype)
     return late(f"sum {dtype}", lambda *parts: jnp.asarray(sum(parts), dtype), *parts)
 
 
@@ -144,4 +144,4 @@ def _contracted(op: Op, a: Term, b: Term, carry: Callable[[Any], Late]) -> Late 
 
 def _one(like: jax.Array) -> Late:
     shape = (1,) * like.ndim
-    return Late("one", shape, functools.partial(jnp.ones, shape, like.dtype))
+    return Late("one", shape, functools.partial(jnp.ones, shape, late_dtype(like.dtype)))

@@ -14,13 +14,16 @@ from jtrain._src.core.tree import is_float, is_key
 from jtrain._src.microbatch.cuts import Fold
 from jtrain._src.microbatch.graph import Op, Value
 from jtrain._src.trails import terms
-from jtrain._src.trails.finish import Late, Totals
+from jtrain._src.trails.finish import Late, Totals, ancestors, late_dtype
 from jtrain._src.trails.follow import Followed
 from jtrain._src.trails.meetings import way_of
 from jtrain._src.trails.terms import Term
+from jtrain._src.trails.trail import Cause
 
 _CARRIED = {Fold.SUM, Fold.MAX, Fold.MIN, Fold.AND, Fold.OR}
 _WITH_BODIES = {"scan", "while", "cond", "remat2"}
+# With this after a result's name, a flag says whether the batches agreed on the scalars it read.
+AGREED = "?"
 
 
 class Splitter:
@@ -50,6 +53,7 @@ class Splitter:
         self._own = dict(zip(followed.graph.inputs, args, strict=True))
         self._late: dict[Value, Late | None] = {}
         self._terms: dict[Value, list[Term] | None] = {}
+        self._agreed: dict[Late, Late] = {}
         for op in followed.graph.ops:
             self._own.update(zip(op.outputs, op.replay(*map(self.own, op.inputs)), strict=True))
             for index, value in enumerate(op.outputs):
@@ -61,8 +65,20 @@ class Splitter:
 
     def totals(self, results: Mapping[str, Value]) -> Totals:
         """Returns the totals for those of the results that are made of such."""
-        found = {name: self._finished(value) for name, value in results.items()}
-        return Totals.of({name: late for name, late in found.items() if late}, self._pivots)
+        found: dict[str, Late] = {}
+        for name, value in results.items():
+            trail = self._trails[value]
+            if late := self._finished(value):
+                found[name] = late
+                if agreed := [self._agreed[x] for x in ancestors([late]) if x in self._agreed]:
+                    found[name + AGREED] = Late("all", (), _all, agreed)
+            elif trail.leak and trail.leak.cause is Cause.STEPWISE and not trail.coupled:
+                raise ValueError(
+                    f"{trail.leak.op} goes through the examples one by one, so jtrain cannot tell "
+                    f"whether the result{name} adds up over batches. Return a value for each "
+                    "example, or reduce such an array with sum, mean, max or min."
+                )
+        return Totals.of(found, self._pivots)
 
     def _visit(self, op: Op, index: int, value: Value) -> None:
         trail = self._trails[value]
@@ -81,7 +97,7 @@ class Splitter:
         """Says whether a value is the same in this batch as it would be among all examples."""
         trail = self._trails[value]
         unlike = trail.coupled or trail.totals or trail.degree != 0
-        return not trail.varies or not (unlike or self._late.get(value))
+        return not (trail.varies and unlike)
 
     # What is computed after the last batch.
 
@@ -90,20 +106,31 @@ class Splitter:
         if trail.rows or not value.nbytes or is_key(value):
             return None
         if trail.varies and trail.number is not None and (value.op is None or trail.degree == 1):
-            return self._late.setdefault(value, self._length(value))
+            self._late[value] = self._late.get(value) or self._length(value)
         if not trail.varies and value not in self._late:
             self._late[value] = self._fixed(value)
+        if value.op is None and not value.shape and value not in self._late:
+            self._late[value] = self._shared(value)
         return self._late.get(value)
 
+    def _shared(self, value: Value) -> Late:
+        """A scalar of the batch has a value for all of them if their least is their greatest."""
+        own = jnp.asarray(self.own(value), value.dtype)
+        least, greatest = self._carry(own, Fold.MIN), self._carry(own, Fold.MAX)
+        self._agreed[greatest] = Late("equal", (), jnp.equal, [least, greatest])
+        return greatest
+
     def _fixed(self, value: Value) -> Late:
-        number, shape, dtype = self._trails[value].number, value.shape, value.dtype
+        number, shape, dtype = self._trails[value].number, value.shape, late_dtype(value.dtype)
         if number is None:
-            return Late(f"fixed {value}", shape, jnp.asarray, part=self.own(value))
+            return Late(
+                f"fixed {value}", shape, jnp.asarray, part=jnp.asarray(self.own(value), dtype)
+            )
         return Late(f"{number} {value}", shape, functools.partial(jnp.full, shape, number, dtype))
 
     def _length(self, value: Value) -> Late:
         """The count that a mean divides by is one more total, and so is any power of it."""
-        trail, dtype = self._trails[value], value.dtype
+        trail, dtype = self._trails[value], late_dtype(value.dtype)
         assert trail.number is not None
         degree, sign = trail.degree, -1 if trail.number < 0 else 1
         twin = self._twins.get(value)
@@ -130,7 +157,7 @@ class Splitter:
             return None
         label = f"{op.name} {op.params} {index} {value}"
         alone = Op(op.eqn, [], op.origin)  # The finish outlives the graph and its constants.
-        return Late(label, value.shape, lambda *xs: alone.bind(*xs)[index], inputs)
+        return Late(label, value.shape, functools.partial(_widely, alone, index), inputs)
 
     def _total(self, op: Op, value: Value) -> Late | None:
         trail = self._trails[value]
@@ -140,13 +167,15 @@ class Splitter:
             return self._scattered(op, way.inputs[0])
         if not all(map(self._is_plain, op.inputs)):
             operands: list[Any] = [self._as_terms(x, op) for x in op.inputs] if way else [None]
-            return None if None in operands else terms.summed(op, operands, self._carry)
+            total = None if None in operands else terms.summed(op, operands, self._carry)
+            if total or any(self._trails[x].totals for x in op.inputs):
+                return total
         if trail.fold not in _CARRIED or trail.degree is None or not rowed:
             return None
         if not trail.degree:
             return self._carry(self.own(value), trail.fold)
-        # A mean that was taken inside a loop.
-        degree, dtype = trail.degree, value.dtype
+        # The length is a factor, as in a mean that was taken inside a loop.
+        degree, dtype = trail.degree, late_dtype(value.dtype)
         total = self._carry(self.own(value) * self._size**-degree, trail.fold)
         count = self._carry(jnp.array(self._size, float))
         return terms.late(
@@ -164,7 +193,7 @@ class Splitter:
         return first and Late(str(fold), start.shape, fold.combine, [first, total])
 
     def _carry(self, part: jax.Array, fold: Any = Fold.SUM) -> Late:
-        dtype = part.dtype
+        dtype = late_dtype(part.dtype)
         part = part.astype(fold.carrier(dtype))
         if fold is Fold.SUM and self._repeats > 1 and dtype != jnp.bool_:
             part = part / self._repeats if is_float(part) else part // self._repeats
@@ -178,7 +207,7 @@ class Splitter:
         if self._is_plain(value):
             return [Term(jnp.asarray(self.own(value), value.dtype))]
         if self._trails[value].rows:
-            return self._terms.get(value)
+            return self._terms.get(value) or self._without_length(value)
         if not is_float(value) or (total := self._finished(value)) is None:
             return None
         one = jnp.ones(value.shape, value.dtype)
@@ -187,6 +216,15 @@ class Splitter:
         pivot = self._pivot(value)
         return [Term(pivot.part), Term(one, terms.late("sub", jnp.subtract, total, pivot))]
 
+    def _without_length(self, value: Value) -> list[Term] | None:
+        """Factors the batch's length out of rows, such as those of a mean's gradient."""
+        trail, degree = self._trails[value], self._trails[value].degree
+        if trail.coupled or trail.totals or degree is None or not is_float(value):
+            return None
+        count = self._carry(jnp.full((1,) * len(value.shape), self._size, value.dtype))
+        factor = terms.late(f"power {degree}", lambda n: n**degree, count)
+        return [Term(self.own(value) * self._size**-degree, factor)]
+
     def _pivot(self, value: Value) -> Late:
         own, number = jnp.asarray(self.own(value), value.dtype), len(self._pivots)
         pivot = jnp.where(jnp.isfinite(own), own, 0)
@@ -194,6 +232,20 @@ class Splitter:
             pivot = jnp.where(jnp.isfinite(given), given, pivot)
         late = Late(f"pivot {number} {value}", value.shape, jnp.asarray, part=pivot)
         return self._pivots.setdefault(number, late)
+
+
+def _widely(op: Op, index: int, *args: Any) -> Any:
+    """Runs an operation in wide floats, unless it has a body that was traced for narrow ones."""
+    if op.name in _WITH_BODIES or op.name.startswith(("scatter", "pure_callback")):
+        types: list[Any] = [var.aval for var in op.eqn.invars]
+        result = op.bind(*(x.astype(t.dtype) for x, t in zip(args, types, strict=True)))[index]
+        return result.astype(late_dtype(result.dtype))
+    named = [name for name in ("new_dtype", "preferred_element_type") if op.params.get(name)]
+    return op.bind(*args, **{name: late_dtype(op.params[name]) for name in named})[index]
+
+
+def _all(*flags: jax.Array) -> jax.Array:
+    return jnp.stack(flags).all()
 
 
 def _refuse(op: str) -> None:

@@ -35,6 +35,8 @@ class Cause(enum.Enum):
     UNMASKED = enum.auto()  # Rows meet, and the masked ones are among them.
     CROSSED = enum.auto()  # The mask was applied along something other than the examples.
     LOST = enum.auto()  # No rule says what the operation does with the rows.
+    STEPWISE = enum.auto()  # A loop takes the examples one by one, and may or may not just add.
+    NAN = enum.auto()  # The masked rows are NaN in a product, and so would be its gradient.
     LENGTH = enum.auto()  # The length of the batch is read, and it counts the masked rows.
 
 

@@ -20,7 +20,7 @@ from jtrain._src.core.tree import (
 )
 from jtrain._src.nn.batchnorm import BatchNormState
 from jtrain._src.nn.scope import Scope, ScopedState, Seen
-from jtrain._src.train.masking import check_masked, row_axes
+from jtrain._src.train.masking import check_masked, keeps_rows_apart, row_axes
 from jtrain._src.train.objective import Sums, add_up, as_loss, may_have_rows
 from jtrain._src.train.written import by_name, really_written
 
@@ -70,6 +70,8 @@ class Model:
         self._written = shapes.written and really_written(
             lambda *args: self.call(*args).written, params, state, batch
         )
+        # Where rows never meet, a mask can only empty them, and a mean over nothing is NaN.
+        self._hides_mask = scope.masked and keeps_rows_apart(probe, (params, state), batch)
         if scope.masked:
             # Pieces and the user's own devices are filled from other rows than their own.
             copies = not (scope.axis or scope.partial)
@@ -79,15 +81,19 @@ class Model:
         """Returns the sums of the loss and its metrics, and the rest of the call."""
         return self._summed(self.call, params, state, batch)
 
-    def add_up(self, loss: Loss, batch: Batch) -> Sums:
-        return add_up(loss, batch, self._scope, self.rowed)
-
     def _summed(
         self, call: Any, params: PyTree, state: PyTree, batch: Batch
     ) -> tuple[Sums, Called]:
-        called = call(params, state, batch)
+        mask: Any = batch.mask
+        called = call(
+            params, state, batch._replace(mask=jnp.ones_like(mask)) if self._hides_mask else batch
+        )
+        if not self._scope.evaluating and jax.tree.leaves(state):
+            called = called._replace(state=select(mask.any(), called.state, state))
         written = {name: called.written[name] for name in self._written}
-        return self.add_up(called.loss, batch), called._replace(loss=None, written=written)
+        return add_up(called.loss, batch, self._scope, self.rowed), called._replace(
+            loss=None, written=written
+        )
 
 
 def gradient(
@@ -193,7 +199,6 @@ def _call(loss_fn: LossFn, scope: Scope, params: PyTree, state: PyTree, batch: B
                 "Python loop, or stack one state for each turn and scan over those."
             ) from error
         raise
-    mask: Any = batch.mask
     seen: dict[str, tuple[Seen, ...]] = {}
     changed = _changed(state, state)
 
@@ -213,6 +218,6 @@ def _call(loss_fn: LossFn, scope: Scope, params: PyTree, state: PyTree, batch: B
         if scope.partial:
             _check_not_rebuilt(loss.state, state)
         check_alike("Loss.state", new, "state", state, "Return the state as it came, updated.")
-        changed, state = _changed(new, state), select(mask.any(), new, state)
+        changed, state = _changed(new, state), new
     bare = Loss(loss.values, loss.weights, metrics=loss.metrics)
     return Called(bare, state, seen, changed, by_name(loss.params, params))

@@ -22,7 +22,7 @@ from jtrain._src.trails.follow import follow
 from jtrain._src.train.call import LossFn, Model, handed
 from jtrain._src.train.devices import adopt
 from jtrain._src.train.masking import check_masked, row_axes
-from jtrain._src.train.scores import Evaluation, Tally, normalising, scores
+from jtrain._src.train.scores import Evaluation, Tally, check_frozen, normalising, scores
 from jtrain._src.train.split import checked_split
 from jtrain._src.train.sweep import Sweep
 
@@ -225,7 +225,12 @@ def recalibrate(
 
 def _rows(fn: LossFn, scope: Scope, params: PyTree, state: PyTree, batch: Batch) -> PyTree:
     model, shared = jax.jit(fn), (params, handed(state, scope._replace(evaluating=True)))
+    check_frozen(follow(model, shared, batch, doubled=False))
+    if scope.masked:
+        check_masked(model, shared, batch, copies=True)
     rows = model(*shared, batch)
+    if scope.rows == 1:  # The function may have squeezed the one example's axis away.
+        rows = jax.tree.map(lambda x: x if x.shape[:1] == (1,) else x[None], rows)
     leaves = named_leaves(rows, "fn(...)")
     for (name, leaf), axes in zip(leaves, row_axes(model, shared, batch), strict=True):
         if leaf.shape[:1] != (scope.rows,) or 0 not in axes:
@@ -233,8 +238,6 @@ def _rows(fn: LossFn, scope: Scope, params: PyTree, state: PyTree, batch: Batch)
                 f"{name} has shape {leaf.shape}, but needs a row for each of the {scope.rows} "
                 "examples, on its first axis. For one value over all batches, use evaluate."
             )
-    if scope.masked:
-        check_masked(model, shared, batch, copies=True)
     return rows
 
 

@@ -24,6 +24,15 @@ _CAUSES = {
         "jtrain cannot follow the examples through {op}, so it cannot tell whether the rows that "
         "batch.mask marks as padding reach the others."
     ),
+    Cause.STEPWISE: (
+        "{op} goes through the examples one by one or in chunks, so jtrain cannot tell whether "
+        "the rows that batch.mask marks as padding reach the others."
+    ),
+    Cause.NAN: (
+        "The rows that batch.mask marks as padding are NaN in {op}, which would spoil the "
+        "gradient. Leave batch.mask out of what is computed within one example, such as a mean "
+        "over its tokens: masked rows hold a real example."
+    ),
     Cause.LENGTH: (
         "{op} reads the length of the batch, as a plain mean does, and that counts its padding. "
         "Count the examples with batch.mask.sum(), or write x.mean(where=batch.mask)."
@@ -42,6 +51,12 @@ def check_masked(fn: Callable[..., Any], shared: Sequence[Any], batch: Batch, co
     if leak := telling([*(trail.leak for trail in trails), *lengths]):
         op, cause = leak
         raise PaddingError(f"{_CAUSES[cause].format(op=op or 'The loss')} {_WITHOUT_MASK}")
+
+
+def keeps_rows_apart(fn: Callable[..., Any], shared: Sequence[Any], batch: Batch) -> bool:
+    """Says whether no example meets another in `fn(*shared, batch)`."""
+    trails = jax.tree.leaves(follow(fn, shared, batch, doubled=False).results)
+    return not any(trail.totals or trail.coupled for trail in trails)
 
 
 def row_axes(fn: Callable[..., PyTree], shared: Sequence[Any], batch: Batch) -> list[set[int]]:

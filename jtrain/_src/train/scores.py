@@ -11,13 +11,14 @@ import jax.numpy as jnp
 from jtrain._src.core.batch import Batch, batch_size, map_rows
 from jtrain._src.core.tree import PyTree, dtype_of, named_leaves, structure_of, wide_dtype
 from jtrain._src.microbatch.cuts import Fold
+from jtrain._src.microbatch.graph import Op
 from jtrain._src.nn.scope import Scope
 from jtrain._src.trails.finish import Totals, merged
 from jtrain._src.trails.follow import Followed, follow
-from jtrain._src.trails.totals import Splitter
+from jtrain._src.trails.totals import AGREED, Splitter
 from jtrain._src.trails.unrolling import with_totals_in_view
 from jtrain._src.train.call import LossFn, Model
-from jtrain._src.train.objective import Sums
+from jtrain._src.train.objective import Sums, add_up
 
 
 class Evaluation(NamedTuple):
@@ -46,34 +47,43 @@ def scores(
     loss_fn: LossFn, pivots: Mapping[int, Any], scope: Scope, params: Any, state: Any, batch: Batch
 ) -> Scores:
     """Returns what one batch adds to an evaluation."""
-    model = Model(loss_fn, scope._replace(evaluating=True), params, state, batch)
-    followed = follow(model.call, (params, state), batch, doubled=False)
+    scope = scope._replace(evaluating=True)
+    model = Model(loss_fn, scope, params, state, batch)
+    followed = follow(model.call, (params, state), batch, doubled=True)
     check_frozen(followed, followed.results.state)
-    trails = jax.tree.leaves(followed.results.loss)
-    for (name, trail), rowed in zip(
-        named_leaves(followed.results.loss.metrics, "Loss.metrics"), model.rowed, strict=True
-    ):
-        if trail.rows and not rowed:
+    metrics = named_leaves(followed.results.loss.metrics, "Loss.metrics")
+    # A batch of one may have squeezed its axis of examples away.
+    for (name, trail), rowed in zip(metrics, model.rowed, strict=True):
+        if trail.rows and not rowed and batch_size(batch) > 1:
             raise ValueError(
                 f"{name} grows with the batch, but has no row for each example. Put the examples "
                 "first, or reduce it over them. To keep every value, use predict."
             )
-    if all(trail.rows and not trail.totals for trail in trails):
+    trails = jax.tree.leaves(followed.results.loss)
+    if all(trail.rows and not trail.totals and trail.degree == 0 for trail in trails):
         sums, totals = model(params, state, batch)[0], Totals.of({}, {})
     else:
-        sums, totals = _with_totals(model, pivots, (params, state), batch)
+        rows = [bool(trail.rows) for _, trail in metrics]
+        sums, totals = _with_totals(model, scope, rows, pivots, (params, state), batch)
     # A seed depends on the size of the batch, and means nothing without a gradient.
     return Scores(dataclasses.replace(sums, seed=1.0), totals)
 
 
-def check_frozen(followed: Followed, state: PyTree) -> None:
-    """Refuses any library's batch norm in training, given the trails of the new state."""
-    for name in normalising(followed, state):
+def check_frozen(followed: Followed, state: PyTree = None) -> None:
+    """Refuses any library's batch norm in training. `state` has the trails of the new state."""
+    layers = sorted(repr(op) for op in followed.fed_back if _is_batch_norm(op))
+    for name in normalising(followed, state) + layers:
         raise ValueError(
-            f"{name} follows statistics of the batch that also act on its examples, as in a batch "
-            "norm that is in training, so the result would depend on the batch size. Give evaluate "
-            "a loss_fn that is split from a model in evaluation mode, or passes train=False."
+            f"{name} takes statistics of the batch that also act on its examples, as a batch norm "
+            "does in training, so the result would depend on the batch size. Split the model in "
+            "evaluation mode, or pass train=False."
         )
+
+
+def _is_batch_norm(op: Op) -> bool:
+    """Where the new state is not returned, only the name of the layer that was called tells."""
+    frames = (frame for at in (op.origin, *op.callers) if at for frame in at.frames)
+    return any(frame.function_name.endswith("BatchNorm.__call__") for frame in frames)
 
 
 def normalising(followed: Followed, state: PyTree) -> list[str]:
@@ -83,15 +93,20 @@ def normalising(followed: Followed, state: PyTree) -> list[str]:
 
 
 def _with_totals(
-    model: Model, pivots: Mapping[int, Any], shared: tuple[PyTree, PyTree], batch: Batch
+    model: Model,
+    scope: Scope,
+    rowed: list[bool],
+    pivots: Mapping[int, Any],
+    shared: tuple[PyTree, PyTree],
+    batch: Batch,
 ) -> tuple[Sums, Totals]:
     def both(params: PyTree, state: PyTree, batch: Batch) -> tuple[Sums, Evaluation]:
         loss = model.call(params, state, batch).loss
-        sums = model.add_up(loss, batch)
+        sums = add_up(loss, batch, scope, rowed)
         mean, weight, means = sums.means()
         # What has no rows is taken as it is, so that a count stays an exact integer.
-        pairs = zip(jax.tree.leaves(means), jax.tree.leaves(loss.metrics), model.rowed, strict=True)
-        metrics = [mean if rowed else _reported(own, sums.examples) for mean, own, rowed in pairs]
+        pairs = zip(jax.tree.leaves(means), jax.tree.leaves(loss.metrics), rowed, strict=True)
+        metrics = [mean if rows else _reported(own, sums.examples) for mean, own, rows in pairs]
         mean = mean if loss.values.ndim else _reported(loss.values, weight).astype(mean.dtype)
         return sums, Evaluation(mean, weight, structure_of(means).unflatten(metrics))
 
@@ -136,7 +151,7 @@ class Tally:
                 f"The result{names[0] if names else ''} is made of other totals in this batch than "
                 "in the first, so the two do not add up. If it keeps or divides by an axis whose "
                 "length differs between batches, sum over that axis together with the examples, or "
-                "pad all batches to one width."
+                "pad all batches to one width. Count examples with batch.mask.sum(), not with len."
             )
 
     def add(self, new: Scores) -> None:
@@ -145,7 +160,8 @@ class Tally:
 
     def result(self) -> Evaluation:
         structure, finish = structure_of(_parts(self._like)), self._like.totals.finish
-        return _finished(structure, finish, self._totals, self._errors)
+        # On the host, the totals lose the types of a mesh, which the steps were traced without.
+        return _finished(structure, finish, *jax.device_get((self._totals, self._errors)))
 
 
 def _parts(scores: Scores) -> tuple[Sums, list[jax.Array]]:
@@ -164,6 +180,10 @@ _merged = jax.jit(merged, static_argnums=0)
 def _finished(structure: Any, finish: Any, totals: list[Any], errors: list[Any]) -> Evaluation:
     sums, parts = structure.unflatten(map(jnp.add, totals, errors))
     exact = finish(parts)
-    return jax.tree.map_with_path(
-        lambda path, mean: exact.get(jax.tree_util.keystr(path), mean), Evaluation(*sums.means())
-    )
+
+    def best(path: Any, mean: jax.Array) -> jax.Array:
+        name = jax.tree_util.keystr(path)
+        result = exact.get(name, mean)
+        return jnp.where(exact[name + AGREED], result, mean) if name + AGREED in exact else result
+
+    return jax.tree.map_with_path(best, Evaluation(*sums.means()))
