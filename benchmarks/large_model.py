@@ -51,7 +51,7 @@ def sent(text: str, devices: int) -> float:
     def of_line(line: str) -> float:
         if loop := re.search(r' while\(.*body=(%[\w.-]+).*"known_trip_count":\{"n":"(\d+)', line):
             return int(loop[2]) * of_body(loop[1])
-        if call := re.search(rf" = (.*?) ({'|'.join(shares)})\(", line):
+        if call := re.search(rf" = (.*?) ({'|'.join(shares)})(?:-done)?\(", line):
             shapes = re.findall(r"\[([\d,]*)\]", call[1])
             elements = sum(math.prod(map(int, filter(None, s.split(",")))) for s in shapes)
             return 4 * elements * shares[call[2]]

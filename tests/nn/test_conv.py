@@ -193,10 +193,10 @@ def test_a_models_own_convolutions_are_rewritten_and_right(x64, spatial, options
 
 
 @pytest.mark.every_jax
-@pytest.mark.parametrize("examples", [8, 11])
+@pytest.mark.parametrize("examples", [8, 17])
 def test_a_weights_gradient_is_a_product_with_a_slab_of_patches(examples, x64):
     rng = np.random.default_rng(0)
-    x, weight = rng.normal(size=(examples, 16, 16, 8)), rng.normal(size=(3, 3, 8, 8))
+    x, weight = rng.normal(size=(examples, 32, 32, 16)), rng.normal(size=(3, 3, 16, 16))
     stock = functools.partial(
         lax.conv_general_dilated, window_strides=(1, 1), padding="SAME", dimension_numbers=NHWC
     )
@@ -211,7 +211,7 @@ def test_a_weights_gradient_is_a_product_with_a_slab_of_patches(examples, x64):
 
 @pytest.mark.every_jax
 def test_sharded_images_are_not_gathered_for_their_slabs():
-    x = jax.device_put(jnp.ones((16, 16, 16, 8)), jax.NamedSharding(mesh_of(4), jax.P("data")))
+    x = jax.device_put(jnp.ones((16, 64, 64, 8)), jax.NamedSharding(mesh_of(4), jax.P("data")))
     gradient = jax.jit(jax.grad(lambda w, x: jnp.sin(jt.conv2d(x, w, padding="SAME")).sum()))
     found = collectives(gradient.lower(jnp.ones((3, 3, 8, 8)), x).compile())
     assert [kind for kind, _, _ in found] == ["all-reduce"]

@@ -28,8 +28,9 @@ _conv_p = Primitive("jtrain_conv")
 _MAX_PATCHES = 9
 # The patches that exist at once take at most so many times the images' memory.
 _MAX_COPIES = 3
-# Larger patches are made for a slab of the images at a time. This many bytes stay in the cache.
-_SLAB_BYTES = 2**21
+# Larger patches are made for a slab of the images at a time, if there is room for one. A slab has
+# so many bytes, which stay in the cache, or so many times the size of the weights.
+_SLAB_BYTES, _TOTALS = 2**21, 4
 
 
 def fast_convolutions(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -73,10 +74,9 @@ def _on_cpu(lhs: jax.Array, rhs: jax.Array, lean: bool, **params: Any) -> jax.Ar
         room, examples = max(_MAX_COPIES * lhs.size, rhs.size), lhs.shape[images[1]]
         if patches <= room:
             return _weight_gradient(*_padded(lhs, params), rhs, size)
-        if not lean and patches // examples <= room:
-            # Each slab reads and writes the total, and should outweigh that.
-            wanted = max(_SLAB_BYTES // lhs.dtype.itemsize, 4 * math.prod(shape))
-            return _in_slabs(lhs, rhs, params, max(min(room, wanted) * examples // patches, 1))
+        slab = max(_SLAB_BYTES // lhs.dtype.itemsize, _TOTALS * math.prod(shape))
+        if not lean and max(slab, patches // examples) <= room:
+            return _in_slabs(lhs, rhs, params, max(slab * examples // patches, 1))
     if math.prod(lhs.shape[a] for a in images[2:]) < window:
         # XLA would swap the operands, and with them the layouts.
         lhs, params = _padded(lhs, params)

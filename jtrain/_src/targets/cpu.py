@@ -5,7 +5,7 @@ import jax
 from jtrain._src.targets.target import Equation, Habits, Rates, Target
 
 # Newer releases keep 16-bit floats in loops, scatters and products of two matrices.
-_KEEPS_NARROW = jax.__version_info__ >= (0, 12)
+_KEEPS_NARROW = jax.__version_info__ >= (0, 11)
 # Only the ratios matter. 16-bit floats are widened for a product, and so gain nothing.
 _RATES = Rates(
     arithmetic=1e11, narrow=1e11, moved=5e10, sent=1e10, launch=2e-7, turn=1e-6, fewest_rows=8
