@@ -31,8 +31,8 @@ PROBLEMS: dict[str, tuple[Callable[[int], stock.Problem], int]] = {
 }
 FORMS = "whole", "pieces", "budget"
 BUDGET, ROUNDS = 4, 5
-# Products keep all of float32's digits for the check, so the forms differ by their sums' order.
-TOLERANCE = 1e-3
+# As in the other benchmarks. A last bit can flip a ReLU or the choice of an expert.
+TOLERANCE = 1e-2
 
 
 @dataclasses.dataclass

@@ -1,11 +1,14 @@
 """A budget holds for the temporaries that XLA really takes, or is refused with one that does."""
 
 import cProfile
+import gc
 import pstats
 import re
+import weakref
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -111,6 +114,17 @@ def test_a_budget_that_a_count_meets_is_not_refused_for_a_high_estimate(count, m
     misjudge(2)
     fitted = jt.microbatch(fn, micro_batches=count, memory=budget)
     assert temporary_bytes(jax.jit(fitted), *args) <= budget
+
+
+def test_a_function_with_a_budget_keeps_none_of_its_arguments():
+    weights = list(jnp.ones((2, 32, 32)))
+    cut = jt.microbatch(lambda x, by: by * normalised_chain(weights, x), memory=2**16)
+    x = jnp.sin(jnp.arange(2.0**15)).reshape(-1, 32)
+    assert_close(cut(x, by=np.float32(2)), 2 * normalised_chain(weights, x), 1e-4)
+    reference = weakref.ref(x)
+    del x
+    gc.collect()
+    assert reference() is None
 
 
 def test_a_function_that_just_fits_runs_whole():

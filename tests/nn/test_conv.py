@@ -209,6 +209,19 @@ def test_a_weights_gradient_is_a_product_with_a_slab_of_patches(examples, x64):
     assert temporary_bytes(ours, weight, x) < 7 * x.nbytes  # All patches alone would take 9.
 
 
+@pytest.mark.parametrize(
+    ("options", "slabs"),
+    [({"micro_batches": 1}, True), ({"memory": 2**32}, True), ({"micro_batches": 2}, False)],
+)
+def test_memory_goes_to_patches_only_where_there_is_room(options, slabs):
+    def loss(weight, x):
+        return jnp.sin(jt.conv2d(x, weight, padding="SAME")).sum()
+
+    cut = jax.jit(jt.microbatch(jax.grad(loss), **options))
+    text = cut.lower(jnp.ones((3, 3, 16, 16)), jnp.ones((32, 32, 32, 16))).as_text()
+    assert ("dot_general" in text) == slabs
+
+
 @pytest.mark.every_jax
 def test_sharded_images_are_not_gathered_for_their_slabs():
     x = jax.device_put(jnp.ones((16, 64, 64, 8)), jax.NamedSharding(mesh_of(4), jax.P("data")))

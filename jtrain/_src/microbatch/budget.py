@@ -21,7 +21,7 @@ def within(search: Search, compiler: Compiler, count: int | None, memory: int) -
     """Returns the fastest choice that fits, or raises with the least budget that one would fit."""
 
     def fitting(choice: Choice) -> Choice | None:
-        if _AMPLE * (choice.memory + search.largest) <= memory:
+        if is_ample(search, choice, memory):
             return choice
         counted = _counted(search, compiler, choice)
         return counted if counted.needs <= memory else None
@@ -55,6 +55,10 @@ def within(search: Search, compiler: Compiler, count: int | None, memory: int) -
         f"Nothing fits memory={memory} ({format_bytes(memory)}). The least that would is "
         f"memory={least} ({format_bytes(least)}). Give {fix} or a smaller batch."
     )
+
+
+def is_ample(search: Search, choice: Choice, memory: int) -> bool:
+    return _AMPLE * (choice.memory + search.largest) <= memory
 
 
 def exceeds_whole(search: Search, compiler: Compiler, choice: Choice) -> bool:

@@ -46,9 +46,10 @@ class Compiler:
 
     def jitted(self, choice: Choice) -> Any:
         """Returns the same function whenever it is asked, so that JAX compiles it once."""
+        jaxpr, devices = self._jaxpr, self._devices  # The function must not keep the arguments.
 
         def microbatched(*args: Any) -> Any:
-            return choice.execute(self._jaxpr, self._devices, *on_mesh(args, self._devices.mesh))
+            return choice.execute(jaxpr, devices, *on_mesh(args, devices.mesh))
 
         key = choice.schedule, choice.pieces
         return self._jitted.setdefault(key, jax.jit(microbatched))

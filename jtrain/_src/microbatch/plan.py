@@ -13,7 +13,7 @@ import jax
 from jtrain._src.core.jaxprs import for_platform
 from jtrain._src.core.text import format_bytes, format_table
 from jtrain._src.cpu.convolutions import with_fast_convolutions
-from jtrain._src.microbatch.budget import exceeds_whole, within
+from jtrain._src.microbatch.budget import exceeds_whole, is_ample, within
 from jtrain._src.microbatch.compiler import Compiler
 from jtrain._src.microbatch.cuts import Fold
 from jtrain._src.microbatch.graph import Op
@@ -111,8 +111,7 @@ def decide(
         args: The arguments of the call, if they are known and are not traced.
     """
     count, memory, devices = request[:3]
-    if target.platform == "cpu":
-        jaxpr = with_fast_convolutions(jaxpr, lean=memory is not None or count != 1)
+    traced, jaxpr = jaxpr, _adapted(jaxpr, target, lean=memory is not None or count != 1)
     compiler = Compiler(jaxpr, axes, devices, target, args)
     cuttable = for_platform(jaxpr, target.platform if target.certain else None)
     searching = functools.partial(Search, cuttable, axes, target, devices.piece(1), request.held)
@@ -124,6 +123,9 @@ def decide(
             wanted = within(search, compiler, count, memory)
         in_vain = exceeds_whole(search, compiler, wanted)
     choice = search.whole if in_vain else wanted
+    if memory is not None and choice is search.whole and is_ample(search, choice, memory):
+        jaxpr = _adapted(traced, target, lean=False)
+        compiler = Compiler(jaxpr, axes, devices, target, args)
     uncut = sorted(
         wanted.schedule.program.uncut if wanted.schedule else [], key=_bytes, reverse=True
     )
@@ -148,6 +150,11 @@ def decide(
         _warn_of_loss(plan, request, in_vain)
     run = functools.partial(choice.execute, jaxpr, devices)
     return Decision(plan, run, compiler.jitted(choice))
+
+
+def _adapted(jaxpr: Any, target: Target, *, lean: bool) -> Any:
+    """Returns a function with its target's work-arounds, which spend memory unless `lean`."""
+    return with_fast_convolutions(jaxpr, lean=lean) if target.platform == "cpu" else jaxpr
 
 
 def _warn_of_loss(plan: Plan, request: Request, in_vain: bool) -> None:
