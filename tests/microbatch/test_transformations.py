@@ -1,5 +1,9 @@
 """`microbatch` inside and outside JAX's transformations, and what it keeps of a function."""
 
+import os
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +13,7 @@ from jax.experimental import checkify, io_callback
 
 import jtrain as jt
 from tests.microbatch.models import normal
-from tests.support import assert_close, assert_same, temporary_bytes
+from tests.support import ROOT, assert_close, assert_same, temporary_bytes
 
 pytestmark = [pytest.mark.every_jax, pytest.mark.usefixtures("x64")]
 
@@ -191,3 +195,19 @@ def test_an_operation_without_a_rule_runs_whole_and_is_named():
 
     with pytest.warns(UserWarning, match=r"pure_callback of .*test_transformations.py:\d+"):
         assert_close(cut(fn)(*arguments()), fn(*arguments()))
+
+
+@pytest.mark.every_jax
+def test_checkpoints_and_custom_rules_work_in_the_form_that_jax_is_moving_to():
+    code = """if True:
+        import jax, jax.numpy as jnp, numpy as np, jtrain as jt
+        def loss(w, x):
+            return jax.checkpoint(lambda x: jax.nn.relu(x @ w))(x).var()
+        args = jnp.ones((2, 512)), jnp.sin(jnp.arange(512.0)).reshape(-1, 2)
+        want = jax.grad(loss)(*args)
+        for cut in jt.microbatch(loss, micro_batches=4), jt.microbatch(loss, memory=2**19):
+            np.testing.assert_allclose(jax.grad(cut)(*args), want, 1e-4, 1e-6)
+            np.testing.assert_allclose(cut(*args), loss(*args), 1e-5)
+    """
+    flags = dict.fromkeys(("JAX_REMAT3", "JAX_CUSTOM_JVP3", "JAX_CUSTOM_VJP3"), "1")
+    subprocess.run([sys.executable, "-c", code], env=os.environ | flags, cwd=ROOT, check=True)

@@ -65,6 +65,15 @@ def hoisted(program: Any) -> tuple[Any, list[Any]]:
     return core.ClosedJaxpr(pure, []), list(program.consts)
 
 
+def expanded(program: Any) -> Any:
+    """Returns a program without the primitives that JAX replaces by plain ones before it lowers."""
+    if not program.jaxpr.is_high:
+        return program
+    return (
+        jax.jit(core.jaxpr_as_fun(program), keep_unused=True).trace(*program.in_avals).lojax.jaxpr
+    )
+
+
 def swapped(program: Any, old: core.Primitive, new: core.Primitive) -> Any:
     """Returns a program with `new` in the place of `old`, in nested programs too."""
     return _rewrite(

@@ -12,7 +12,7 @@ import numpy as np
 from jtrain._src.core.checks import check_int
 from jtrain._src.core.collectives import axis_names
 from jtrain._src.core.extend import core
-from jtrain._src.core.jaxprs import hoisted
+from jtrain._src.core.jaxprs import expanded, hoisted
 from jtrain._src.core.sharding import data_axes_of
 from jtrain._src.core.tree import PyTree, named_leaves
 from jtrain._src.microbatch.compiler import on_mesh
@@ -160,7 +160,7 @@ class Microbatched(Generic[P, R]):
         frame, arrays = _split((args, kwargs))
         if direct := self._direct(frame, arrays):
             return direct.decision.plan
-        return self._decide(*hoisted(self._trace(frame, arrays)[0]), frame, arrays).plan
+        return self._decide(*hoisted(expanded(self._trace(frame, arrays)[0])), frame, arrays).plan
 
     def _direct(self, frame: _Frame, arrays: list[Any]) -> _Direct | None:
         """Outside of all transformations, the program that a budget was checked with is run."""
@@ -168,7 +168,7 @@ class Microbatched(Generic[P, R]):
             return None
         traced = self._flat.trace(frame, arrays)
         if (key := (traced.jaxpr, *map(finding.placement, arrays))) not in self._decided:
-            jaxpr, consts = hoisted(traced.jaxpr)
+            jaxpr, consts = hoisted(expanded(traced.jaxpr))
             direct = None
             if waits_for_lowering(jaxpr):
                 decision = self._decide(jaxpr, consts, frame, arrays, [*consts, *arrays])

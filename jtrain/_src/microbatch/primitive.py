@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jtrain._src.core.extend import Primitive, ad, batching, core, mlir
-from jtrain._src.core.jaxprs import equations, hoisted, silenced
+from jtrain._src.core.jaxprs import equations, expanded, hoisted, silenced
 from jtrain._src.core.tree import is_float
 from jtrain._src.microbatch.graph import effect_kinds
 from jtrain._src.microbatch.plan import Request, decide
@@ -77,6 +77,10 @@ def _lowering(platform: str | None, ctx: Any, *args: Any, **params: Any) -> Any:
     count = getattr(module.axis_context, "num_devices", 1)
     target = finding.of_lowering(first, module.backend, count)._replace(certain=not others)
     return mlir.lower_fun(functools.partial(_run, target=target))(ctx, *args, **params)
+
+
+def _expand(*args: Any, jaxpr: Any, axes: Axes, request: Request) -> list[Any]:
+    return call(expanded(jaxpr), args, axes, request)
 
 
 def _evaluate(*args: Any, **params: Any) -> list[Any]:
@@ -158,6 +162,7 @@ def _batch(axis: Any, args: Any, dims: Any, *, jaxpr: Any, axes: Axes, request: 
 
 
 _microbatch_p.def_impl(_evaluate)
+_microbatch_p.to_lojax = _expand  # type: ignore[method-assign]
 _microbatch_p.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals, jaxpr.effects))
 ad.primitive_jvps[_microbatch_p] = _jvp
 ad.primitive_transposes[_microbatch_p] = _transpose
