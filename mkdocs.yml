@@ -56,3 +56,4 @@ nav:
       - api.md
       - reference.md
       - architecture.md
+      - CHANGELOG.md

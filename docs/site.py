@@ -11,6 +11,7 @@ ROOT = Path(__file__).parent.parent
 def on_files(files: Any, config: Any) -> None:
     readme = (ROOT / "README.md").read_text().replace("](docs/", "](")
     files.append(File.generated(config, "index.md", content=readme))
+    files.append(File("CHANGELOG.md", str(ROOT), config.site_dir, False))
     for path in [*ROOT.glob("examples/*.py"), *ROOT.glob("notebooks/*.ipynb")]:
         files.append(File(path.relative_to(ROOT).as_posix(), str(ROOT), config.site_dir, False))
 

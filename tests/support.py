@@ -126,6 +126,12 @@ def free_address():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
+def own_lines(stderr):
+    """Yields a child's lines, without those that XLA's GPU compiler logs whenever JAX starts."""
+    lines = stderr.splitlines(True) if isinstance(stderr, str) else stderr
+    return (line for line in lines if not re.search("absl::InitializeLog|cudart_stub", line))
+
+
 @contextlib.contextmanager
 def running(*commands):
     """Starts Python once for each list of arguments, and leaves none of them behind."""

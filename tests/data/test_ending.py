@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from tests.support import running
+from tests.support import own_lines, running
 
 BLOCKED = """
 import queue, threading, time, numpy as np, jtrain as jt
@@ -57,14 +57,15 @@ def test_break_and_ctrl_c_end_a_loop_and_the_program_while_the_source_blocks():
         for _ in range(2):
             assert process.stdout.readline() == "waiting\n"
             process.send_signal(signal.SIGINT)
-        assert process.communicate(timeout=60) == ("", "")
+        out, err = process.communicate(timeout=60)
+        assert (out, list(own_lines(err))) == ("", [])
         assert process.returncode == 0
 
 
 @pytest.mark.parametrize("death", [signal.SIGKILL, signal.SIGTERM])
 def test_a_hanging_worker_and_its_children_die_with_the_parent(death):
     with running(["-c", HANGING]) as (process,):
-        assert process.stderr.readline() == "hanging\n"
+        assert next(own_lines(process.stderr)) == "hanging\n"
         family = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(death)
         try:

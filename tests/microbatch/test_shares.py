@@ -89,7 +89,7 @@ def test_an_element_that_is_picked_keeps_the_sign_of_its_zero():
     assert in_pieces(lambda x: 1 / (-x)[2], 2, x) == -np.inf
 
 
-@pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="JAX refuses it itself.")
+@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="JAX refuses it itself.")
 def test_the_gradient_of_a_complex_maximum():
     def loss(w, x):
         return abs(lax.max(w * x, x.conj())).sum()

@@ -10,7 +10,7 @@ REASONS: dict[str, str] = table(
         "cond remat2 scan while": "It has a body, which is cut in its turn.",
         """accum_grad_in_ref addupdate after_all box_get box_set check create_token dce_sink
         debug_callback debug_print empty_ref free_ref freeze get inspect_sharding io_callback
-        log_extend log_read new_box new_log new_ref pin run_state shape_assertion swap
+        log_extend log_read new_box new_log new_ref pin program_order run_state shape_assertion swap
         unpin""": "It is an effect, or orders effects, and must happen once on whole values.",
         """call_exported core_map cudnn_fusion custom_partitioning ffi_call pure_callback
         shard_map""": "It calls code that was written or compiled for one shape.",
