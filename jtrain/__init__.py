@@ -34,9 +34,9 @@ from jtrain._src.train.accumulate import Accumulated, accumulate_grads
 from jtrain._src.train.check import check_split
 from jtrain._src.train.evaluate import evaluate, predict, recalibrate
 from jtrain._src.train.info import StepInfo
-from jtrain._src.train.scores import Evaluation
 from jtrain._src.train.state import TrainState, train_init
 from jtrain._src.train.step import make_train_step
+from jtrain._src.train.tally import Evaluation
 
 __all__ = [
     "Accumulated",

@@ -17,7 +17,7 @@ SCALES = [1.0, 2.0, np.nan, 100.0]
 
 def loss_fn(params, state, batch):
     total = params["a"]["w"] @ GRADS["a"]["w"] + params["b"] @ GRADS["b"]
-    return jt.Loss(batch.data * (total + 1), metrics={"x": batch.data, "pair": jnp.ones((1, 2))})
+    return jt.Loss(batch.data * (total + 1), metrics={"x": batch.data, "pair": jnp.ones(2)})
 
 
 @functools.cache

@@ -77,7 +77,7 @@ def test_counts_past_two_to_the_24():
 def test_derivatives_of_any_order_in_both_modes(x64, group_size):
     params, state = layer(2)
     x, mask = np.random.default_rng(0).normal(size=(5, 2)), np.array([1, 1, 0, 1, 1])
-    run = jax.jit(lambda params, x: train(params, state, x, mask=mask, group_size=group_size))
+    run = jax.jit(lambda params, x: train(params, state, x, mask=mask, group_size=group_size)[0])
     check_grads(run, (params, x), 2, eps=1e-6)
 
 

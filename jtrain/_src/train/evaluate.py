@@ -22,9 +22,10 @@ from jtrain._src.trails.follow import follow
 from jtrain._src.train.call import LossFn, Model, handed
 from jtrain._src.train.devices import adopt
 from jtrain._src.train.masking import check_masked, row_axes
-from jtrain._src.train.scores import Evaluation, Tally, check_frozen, normalising, scores
+from jtrain._src.train.scores import check_frozen, normalising, scores
 from jtrain._src.train.split import checked_split
 from jtrain._src.train.sweep import Sweep
+from jtrain._src.train.tally import Evaluation, Tally
 
 
 def evaluate(
@@ -87,10 +88,10 @@ def evaluate(
     placed = sweep.placed(batches)
     _, first = next(placed)
     # The first batch chooses the pivots. It is given blank ones, so that it compiles as the others.
-    shapes = sweep.program(first, {}).shapes.totals.pivots
+    shapes = sweep.program(first, {}).shapes.pivots
     pivots = {number: np.full(x.shape, np.nan, x.dtype) for number, x in shapes.items()}
     found = sweep.run(first, pivots)
-    tally, pivots = Tally(found), jax.device_get(found.totals.pivots)
+    tally, pivots = Tally(found), jax.device_get(found.pivots)
     for _, batch in placed:
         tally.add(sweep.run(batch, pivots, check=tally.check))
     return tally.result()

@@ -1,46 +1,22 @@
-"""The loss and metrics of one batch of all the examples, from batches that come one by one."""
+"""What one batch adds to the loss and the metrics of one batch of all the examples."""
 
-import dataclasses
-import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jtrain._src.core.batch import Batch, batch_size, map_rows
 from jtrain._src.core.tree import PyTree, dtype_of, named_leaves, structure_of, wide_dtype
-from jtrain._src.microbatch.cuts import Fold
 from jtrain._src.microbatch.graph import Op
 from jtrain._src.nn.scope import Scope
-from jtrain._src.trails.finish import Totals, merged
+from jtrain._src.trails.finish import Totals
 from jtrain._src.trails.follow import Followed, follow
-from jtrain._src.trails.totals import AGREED, Splitter
+from jtrain._src.trails.totals import Splitter
 from jtrain._src.trails.unrolling import with_totals_in_view
 from jtrain._src.train.call import LossFn, Model
 from jtrain._src.train.objective import Sums, add_up
-
-
-class Evaluation(NamedTuple):
-    """What `evaluate` found, over all real examples.
-
-    Attributes:
-      loss: the loss, or the weighted mean of the losses.
-      weight: the sum of their weights. Without weights, that is the number of losses, or of
-        examples for a scalar loss.
-      metrics: each metric, or its mean if it has a row for each example.
-    """
-
-    loss: jax.Array
-    weight: jax.Array
-    metrics: PyTree
-
-
-class Scores(NamedTuple):
-    """`totals` finish the results that are made of such, and `sums` average the others."""
-
-    sums: Sums
-    totals: Totals
+from jtrain._src.train.tally import Evaluation, Scores
 
 
 def scores(
@@ -65,8 +41,7 @@ def scores(
     else:
         rows = [bool(trail.rows) for _, trail in metrics]
         sums, totals = _with_totals(model, scope, rows, pivots, (params, state), batch)
-    # A seed depends on the size of the batch, and means nothing without a gradient.
-    return Scores(dataclasses.replace(sums, seed=1.0), totals)
+    return Scores.of(sums, totals)
 
 
 def check_frozen(followed: Followed, state: PyTree = None) -> None:
@@ -123,67 +98,3 @@ def _with_totals(
 def _reported(x: jax.Array, weight: jax.Array) -> jax.Array:
     dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.integer) else wide_dtype(dtype_of(x))
     return jnp.where(weight != 0, x.astype(dtype), 0)
-
-
-class Tally:
-    """Adds up the scores of batches, with what rounding leaves out of each sum beside it."""
-
-    def __init__(self, first: Scores) -> None:
-        self._like = first
-        self._totals = jax.tree.leaves(_parts(first))
-        self._errors = _zeros(self._totals)
-        self._folds = (Fold.SUM,) * len(jax.tree.leaves(first.sums)) + first.totals.finish.folds
-
-    def check(self, shapes: Scores) -> None:
-        """Raises unless scores of these shapes add to the first."""
-        first, other = (
-            {
-                name: (leaf.shape, x.totals.finish.recipe(name))
-                for name, leaf in named_leaves(
-                    Evaluation(x.sums.loss, x.sums.weight, x.sums.metrics), ""
-                )
-            }
-            for x in (self._like, shapes)
-        )
-        names = [name for name in first | other if first.get(name) != other.get(name)]
-        if names or self._like.totals.finish != shapes.totals.finish:
-            raise ValueError(
-                f"The result{names[0] if names else ''} is made of other totals in this batch than "
-                "in the first, so the two do not add up. If it keeps or divides by an axis whose "
-                "length differs between batches, sum over that axis together with the examples, or "
-                "pad all batches to one width. Count examples with batch.mask.sum(), not with len."
-            )
-
-    def add(self, new: Scores) -> None:
-        parts = jax.tree.leaves(_parts(new))
-        self._totals, self._errors = _merged(self._folds, self._totals, self._errors, parts)
-
-    def result(self) -> Evaluation:
-        structure, finish = structure_of(_parts(self._like)), self._like.totals.finish
-        # On the host, the totals lose the types of a mesh, which the steps were traced without.
-        return _finished(structure, finish, *jax.device_get((self._totals, self._errors)))
-
-
-def _parts(scores: Scores) -> tuple[Sums, list[jax.Array]]:
-    return scores.sums, scores.totals.parts
-
-
-@functools.partial(jax.jit, keep_unused=True)  # Only the arguments name the devices.
-def _zeros(totals: list[jax.Array]) -> list[jax.Array]:
-    return list(map(jnp.zeros_like, totals))
-
-
-_merged = jax.jit(merged, static_argnums=0)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _finished(structure: Any, finish: Any, totals: list[Any], errors: list[Any]) -> Evaluation:
-    sums, parts = structure.unflatten(map(jnp.add, totals, errors))
-    exact = finish(parts)
-
-    def best(path: Any, mean: jax.Array) -> jax.Array:
-        name = jax.tree_util.keystr(path)
-        result = exact.get(name, mean)
-        return jnp.where(exact[name + AGREED], result, mean) if name + AGREED in exact else result
-
-    return jax.tree.map_with_path(best, Evaluation(*sums.means()))
