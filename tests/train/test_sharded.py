@@ -13,7 +13,14 @@ from jax.sharding import PartitionSpec as P
 
 import jtrain as jt
 from tests.microbatch.models import normal
-from tests.support import assert_close, collectives, grid, mesh_of, step_compilations
+from tests.support import (
+    assert_close,
+    collectives,
+    grid,
+    mesh_of,
+    step_compilations,
+    temporary_bytes,
+)
 
 
 def layer(h, weights):
@@ -122,10 +129,10 @@ def test_weights_are_gathered_and_gradients_scattered_a_layer_at_a_time(form):
     whole, parts = (program.memory_analysis() for program in programs)
     assert parts.argument_size_in_bytes < whole.argument_size_in_bytes * 1.01 / 4
     assert parts.temp_size_in_bytes < whole.temp_size_in_bytes / 3
-    for state, used in zip(states, (whole, parts), strict=True):
-        planned = step.plan(state, x).memory
-        updating = used.argument_size_in_bytes  # Adam's update may copy all of the state.
-        assert 0.6 * planned < used.temp_size_in_bytes < 1.2 * max(planned, updating)
+    # A plan leaves out the optimizer's temporaries, of which this one has none.
+    plain = jt.make_train_step(loss_fn, sgd := optax.sgd(0.1), mesh=mesh, micro_batches=2)
+    for state in (jt.train_init(tree, None, sgd, mesh=mesh) for tree in (params, sharded)):
+        assert 0.6 < temporary_bytes(plain, state, x) / plain.plan(state, x).memory < 1.2
     assert all(outside for _, _, outside in collectives(programs[0]))
     assert max(size for _, size, _ in collectives(programs[1])) <= 128 * 256
 
