@@ -12,6 +12,7 @@ from benchmarks import (
     chart,
     convnet,
     data,
+    inside,
     microbatch,
     norm_modes,
     parts,
@@ -24,6 +25,7 @@ from benchmarks.harness import Race, optional, time_in_turn
 GROUPS = {
     "microbatch": microbatch.races,
     "tools": microbatch.tool_races,
+    "inside": inside.races,
     "step": convnet.step_races,
     "devices": convnet.device_races,
     "transformer": transformer.races,

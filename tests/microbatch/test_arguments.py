@@ -75,17 +75,16 @@ def test_it_is_traced_once_for_each_signature():
     assert not np.allclose(first, second)
 
 
-def test_the_plan_needs_shapes_alone_and_reads_as_a_table():
+def test_the_plan_needs_shapes_alone_and_reads_as_a_tree():
     shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in ((8, 512), (2**20, 8))]
     plan = jt.microbatch(loss, micro_batches=64).plan(*shapes)
     assert (plan.micro_batches, plan.passes, plan.uncut) == (64, 2, ())
     assert 1 < plan.work < 2
     assert 2**31 / 64 <= plan.memory <= plan.whole_memory / 16
-    head, columns, first, second = str(plan).splitlines()
+    head, first, totals, second, _ = str(plan).splitlines()
     assert head.startswith("64 micro-batches, 2 passes")
-    assert "stored" in columns
-    assert re.match(r"1 .*float32\[512\]", first)
-    assert re.match(r"2 .*float32\[\]", second)
+    assert re.match(r"├─ 64 pieces along axis 0: .*test_arguments.py:\d+", first)
+    assert re.match(r"│  └─ adds up float32\[512\]", totals) and second.startswith("└─ 64 pieces")
 
 
 def test_the_plan_names_what_runs_whole():

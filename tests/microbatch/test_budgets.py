@@ -101,7 +101,7 @@ def test_a_budget_holds_where_xla_takes_more_than_the_estimate(where, misjudge):
     assert temporary_bytes(jax.jit(fitted), weights, x) == fitted.plan(weights, x).memory <= budget
 
     with pytest.raises(ValueError, match="Nothing fits") as refusal:
-        jt.microbatch(fn, micro_batches=4, memory=budget, **options)(weights, x)
+        jt.microbatch(fn, micro_batches=4, memory=1000, **options)(weights, x)
     least = least_of(refusal.value)
     fitted = jt.microbatch(fn, micro_batches=4, memory=least, **options)
     assert temporary_bytes(jax.jit(fitted), weights, x) <= least

@@ -47,7 +47,7 @@ class Traced:
         self._run = (
             jax.jit(core.jaxpr_as_fun(program))
             if under_transformation
-            else _compiled(_Known(_Describer()(program), program))
+            else _compiled(_Known(described(program), program))
         )
 
     def __call__(self, *args: Any) -> Any:
@@ -71,11 +71,13 @@ def _compiled(known: _Known) -> Callable[..., Any]:
     return jax.jit(core.jaxpr_as_fun(known.program))
 
 
-class _Describer:
-    """Describes a program so that equal descriptions mean equal results.
+def described(program: Any) -> Hashable:
+    """Describes a program so that equal descriptions mean equal results."""
+    return _Describer()(program)
 
-    A program that is called in several places is described once, and then named by its number.
-    """
+
+class _Describer:
+    """A program that is called in several places is described once, and then named by number."""
 
     def __init__(self) -> None:
         self._seen: dict[int, int] = {}

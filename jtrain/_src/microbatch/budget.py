@@ -5,7 +5,10 @@ The estimate cannot know how XLA will order, fuse and copy. It proposes, and the
 
 from jtrain._src.core.text import format_bytes
 from jtrain._src.microbatch.compiler import Compiler
+from jtrain._src.microbatch.graph import flatten
+from jtrain._src.microbatch.outline import largest_held, outline
 from jtrain._src.microbatch.search import FEW_BYTES, MARGIN, Choice, Search
+from jtrain._src.microbatch.tree import Tree
 
 # A budget of so many times the estimate and the largest value is not worth a compilation.
 _AMPLE = 4
@@ -17,7 +20,7 @@ _WORTH_A_TRY = 1.25
 _DOUBT = 1.3
 
 
-def within(search: Search, compiler: Compiler, count: int | None, memory: int) -> Choice:
+def within(search: Tree, compiler: Compiler, count: int | None, memory: int) -> Choice:
     """Returns the fastest choice that fits, or raises with the least budget that one would fit."""
 
     def fitting(choice: Choice) -> Choice | None:
@@ -49,15 +52,22 @@ def within(search: Search, compiler: Compiler, count: int | None, memory: int) -
             aim = int(choice.needs * memory / max(found.needs, 1))
             faster = search.fastest(count, memory, aim) if found.exact else None
             return (faster and fitting(faster)) or found
-    least = min(_counted(search, compiler, choice).needs for choice in resorts)
-    fix = "more micro_batches, a larger budget" if count else "a larger budget"
-    raise ValueError(
+    leanest = min((_counted(search, compiler, c) for c in resorts), key=lambda c: c.needs)
+    raise ValueError(_refusal(search, leanest, count, memory))
+
+
+def _refusal(tree: Tree, leanest: Choice, count: int | None, memory: int) -> str:
+    fix = "more micro_batches or a larger budget" if count else "a larger budget"
+    lines = [
         f"Nothing fits memory={memory} ({format_bytes(memory)}). The least that would is "
-        f"memory={least} ({format_bytes(least)}). Give {fix} or a smaller batch."
-    )
+        f"memory={leanest.needs} ({format_bytes(leanest.needs)}). Give {fix}."
+    ]
+    if held := largest_held(leanest, flatten(tree.named.jaxpr)):
+        lines += ["The largest values that the leanest plan holds whole are:", *held]
+    return "\n".join(lines + (["It runs:", *steps] if (steps := outline(leanest)) else []))
 
 
-def is_ample(search: Search, choice: Choice, memory: int) -> bool:
+def is_ample(search: Search | Tree, choice: Choice, memory: int) -> bool:
     return _AMPLE * (choice.memory + search.largest) <= memory
 
 
@@ -75,7 +85,7 @@ def exceeds_whole(search: Search, compiler: Compiler, choice: Choice) -> bool:
     return own > whole + FEW_BYTES
 
 
-def _counted(search: Search, compiler: Compiler, choice: Choice) -> Choice:
+def _counted(search: Search | Tree, compiler: Compiler, choice: Choice) -> Choice:
     """Returns a choice with XLA's count in the place of the estimate, if XLA can be asked."""
     taken = None if choice.exact else compiler.temporaries(choice)
     return choice if taken is None else choice._replace(memory=taken + search.held, exact=True)

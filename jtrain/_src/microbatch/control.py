@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jtrain._src.core.extend import core
-from jtrain._src.core.jaxprs import equations, prune
+from jtrain._src.core.jaxprs import equations, hoisted, prune
 from jtrain._src.core.tree import expand
 from jtrain._src.microbatch import hints
 from jtrain._src.microbatch.cuts import Cut, Fold, Form, Piece, typed_as
@@ -25,6 +25,7 @@ from jtrain._src.microbatch.nodes import Kind, Program, Slot
 from jtrain._src.microbatch.partition import NeedsJoin, Partition, Settings
 from jtrain._src.microbatch.rules import RULES
 from jtrain._src.microbatch.rules.factor import ITERATING, Way
+from jtrain._src.microbatch.run import Devices
 from jtrain._src.microbatch.shards import Layout, Shard, along_first, plain, scattered
 
 # All of a function's scans together are not written out to more equations than this.
@@ -66,8 +67,8 @@ class _Body:
 class Control:
     """Partitions the operations of one function that have a body."""
 
-    def __init__(self) -> None:
-        self._allowance = _MOST_EQUATIONS  # What may still be written out.
+    def __init__(self, unrolls: bool = True) -> None:
+        self._allowance = _MOST_EQUATIONS if unrolls else 0  # What may still be written out.
         # A body is partitioned again whenever the one around it is, and for each step written out.
         self._units: dict[tuple[Any, ...], _Unit | None] = {}
         self._sizes: dict[tuple[Any, ...], int] = {}
@@ -136,6 +137,8 @@ class Control:
             case "cond":
                 return _all_branches(outer, op)
             case "remat2":
+                return outer.splice(flatten(op.params["jaxpr"], op.inputs))
+            case "jtrain_microbatch" if _is_served(outer.settings, op, forms):
                 return outer.splice(flatten(op.params["jaxpr"], op.inputs))
         return None
 
@@ -398,6 +401,29 @@ def _checkpoint(settings: Settings, op: Op, forms: list[Form]) -> _Unit:
     return _Unit(Way(forms, [slot.form for slot in body.outputs], run), [body])
 
 
+def _request(settings: Settings, op: Op, forms: list[Form]) -> _Unit:
+    """A `microbatch` inside this one cuts each piece again, as it was asked to."""
+    forms, body = _settle(settings, op.params["jaxpr"], forms, slice(0))
+
+    def run(piece: Piece, *args: Any) -> list[Any]:
+        args = tuple(map(plain, args))
+        jaxpr, consts = hoisted(jax.make_jaxpr(functools.partial(body, piece))(*args))
+        request = op.params["request"]
+        own = request._replace(devices=Devices())
+        axes = (*[None] * len(consts), *op.params["axes"])
+        return op.bind(*consts, *args, jaxpr=jaxpr, axes=axes, request=own)
+
+    return _Unit(Way(forms, [slot.form for slot in body.outputs], run), [body])
+
+
+def _is_served(settings: Settings, op: Op, forms: list[Form]) -> bool:
+    """Says whether the outer cut is along the axis of an inner `microbatch`, and no coarser."""
+    count, memory = op.params["request"][:2]
+    pairs = zip(forms, op.params["axes"], strict=True)
+    same_axis = any(isinstance(form, Cut) and form.axis == axis for form, axis in pairs)
+    return same_axis and memory is None and count <= settings.pieces
+
+
 def _harmless(program: Any) -> bool:
     return all(
         op.name in _HARMLESS and all(map(_harmless, _bodies(op))) for op in flatten(program).ops
@@ -407,7 +433,7 @@ def _harmless(program: Any) -> bool:
 def _bodies(op: Op) -> list[Any]:
     if op.name == "cond":
         return list(op.params["branches"])
-    return [op.params["jaxpr"]] if op.name in ("scan", "remat2") else []
+    return [op.params["jaxpr"]] if op.name in ("scan", "remat2", "jtrain_microbatch") else []
 
 
 def _all_branches(outer: Partition, op: Op) -> list[Value] | None:
@@ -435,11 +461,17 @@ _UNITS: dict[str, Callable[[Settings, Op, list[Form]], _Unit]] = {
     "while": _while,
     "cond": _cond,
     "remat2": _checkpoint,
+    "jtrain_microbatch": _request,
 }
 
 
-def partition(jaxpr: core.Jaxpr, axes: Sequence[int | None], small: float, pieces: int) -> Program:
-    """Partitions a whole function, starting at one axis of some of its inputs."""
+def partition(
+    jaxpr: core.Jaxpr, axes: Sequence[int | None], small: float, pieces: int, unrolls: bool = True
+) -> Program:
+    """Partitions a whole function, starting at one axis of some of its inputs.
+
+    Unless it `unrolls` them, scans with a join inside stay whole.
+    """
     shapes = [getattr(var.aval, "shape", ()) for var in jaxpr.invars]
     cuts = [
         Cut.along(axis, shape[axis]) if axis is not None and shape[axis] > 1 else None
@@ -449,7 +481,9 @@ def partition(jaxpr: core.Jaxpr, axes: Sequence[int | None], small: float, piece
 
     def attempt(cuts: list[Cut | None], regroups: bool) -> Program:
         graph = flatten(jaxpr)
-        parts = Partition(Settings(small, lengths, pieces, Control(), regroups), nested=False)
+        parts = Partition(
+            Settings(small, lengths, pieces, Control(unrolls), regroups), nested=False
+        )
         inputs = parts.run(graph, cuts)
         return parts.program(inputs, [parts.get(value, None) for value in graph.outputs])
 

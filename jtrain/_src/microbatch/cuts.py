@@ -75,6 +75,7 @@ class Fold(enum.Enum):
     AND = enum.auto()
     OR = enum.auto()
     XOR = enum.auto()
+    SOFTMAX = enum.auto()  # A maximum, stacked on the logarithm of a sum of exponentials about it.
 
     def combine(self, a: jax.Array, b: jax.Array) -> jax.Array:
         return _COMBINE[self](a, b)
@@ -85,6 +86,8 @@ class Fold(enum.Enum):
             return ~np.zeros((), dtype)
         if self is Fold.SUM and jnp.issubdtype(dtype, jnp.floating):
             return np.array(-0.0, dtype)  # Adding 0.0 would change -0.0.
+        if self is Fold.SOFTMAX:
+            return np.array(-np.inf, dtype)
         if self not in (Fold.MAX, Fold.MIN):
             return np.array(self is Fold.PRODUCT, dtype)
         if jnp.issubdtype(dtype, jnp.inexact):
@@ -102,6 +105,16 @@ def carrier(dtype: Any) -> Any:
     return wide_dtype(dtype) if jnp.issubdtype(dtype, jnp.inexact) else dtype
 
 
+def finite_or_zero(x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+def _rescaled(a: jax.Array, b: jax.Array) -> jax.Array:
+    top = jnp.maximum(a[0], b[0])
+    logs = (x[1] + (finite_or_zero(x[0]) - finite_or_zero(top)) for x in (a, b))
+    return jnp.stack([top, jnp.logaddexp(*logs)])
+
+
 _COMBINE: dict[Fold, Any] = {
     Fold.SUM: jnp.add,
     Fold.PRODUCT: jnp.multiply,
@@ -110,6 +123,7 @@ _COMBINE: dict[Fold, Any] = {
     Fold.AND: jnp.bitwise_and,
     Fold.OR: jnp.bitwise_or,
     Fold.XOR: jnp.bitwise_xor,
+    Fold.SOFTMAX: _rescaled,
 }
 
 # None is the whole value.

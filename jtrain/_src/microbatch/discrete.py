@@ -44,7 +44,11 @@ _TRACEABLE = (
 )
 
 
-def _is_float(value: Value) -> bool:
+# An activation function takes at most so many operations in a row.
+_ACTIVATION = 4
+
+
+def holds_floats(value: Value) -> bool:
     return bool(value.nbytes) and jnp.issubdtype(value.dtype, jnp.inexact)
 
 
@@ -75,6 +79,16 @@ def untie(op: Op) -> tuple[str, list[Value]] | None:
             if x is op.inputs[0] and jnp.issubdtype(x.dtype, jnp.floating):
                 return "ge" if source.name == "max" else "le", [x, y]
     return None
+
+
+def _joins(select: Op, x: Value) -> bool:
+    """Says whether each option of a select is zero or made from `x`, as those of an `elu` are."""
+
+    def is_made_from_x(value: Value, steps: int) -> bool:
+        sources = value.op.inputs if value.op and steps else []
+        return value is x or any(is_made_from_x(source, steps - 1) for source in sources)
+
+    return all(constant_of(v) == 0 or is_made_from_x(v, _ACTIVATION) for v in select.inputs[1:])
 
 
 def _ranks(op: Op) -> bool:
@@ -120,10 +134,10 @@ class Decisions:
 
     def watch(self, op: Op) -> None:
         self._descend(op)
-        if all(v in self._drawn or not v.shape or is_key(v) for v in op.inputs):
+        if all(v in self._drawn or v.size == 1 or is_key(v) for v in op.inputs):
             self._drawn.update(op.outputs)
         elif op.name not in _EXACT or not self.drifting.isdisjoint(op.inputs):
-            self.drifting.update(v for v in op.outputs if v.shape and _is_float(v))
+            self.drifting.update(v for v in op.outputs if v.shape and holds_floats(v))
         if self.drifting.isdisjoint(op.inputs) or not self._decides(op):
             return
         # A table of comparisons can be far larger than the two vectors that it compares.
@@ -151,7 +165,7 @@ class Decisions:
 
     def _decides(self, op: Op) -> bool:
         if op.name in ("convert_element_type", "bitcast_convert_type"):
-            return not _is_float(op.outputs[0])
+            return not holds_floats(op.outputs[0])
         if op.name not in _COMPARING:
             return op.name in _DECIDING
         a, b = op.inputs
@@ -173,7 +187,7 @@ class Decisions:
                 if user.name in ("max", "min") and others:
                     if others[0] is y or (bound is not None and constant_of(others[0]) == bound):
                         return True
-                elif bound == 0 and (user.name == "abs" or user in selects):
+                elif bound == 0 and (user.name == "abs" or (user in selects and _joins(user, x))):
                     return True
         return False
 
@@ -192,7 +206,7 @@ class Decisions:
 
     def _merged(self, values: Iterable[Value]) -> _Lineage:
         ranked = picked = direct = 0
-        for value in filter(_is_float, values):
+        for value in filter(holds_floats, values):
             lineage = self._lineages.get(value, _Lineage())
             ranked |= lineage.ranked
             picked |= lineage.picked

@@ -16,7 +16,7 @@ from jtrain._src.core.spaces import is_host, moved
 
 # These say where an array lies, which the loop over pieces decides for itself.
 PLACING = "sharding_constraint reshard layout_constraint relayout device_put"
-WITH_BODIES = {"scan", "while", "cond", "remat2", "shard_map"}
+WITH_BODIES = {"scan", "while", "cond", "remat2", "shard_map", "jtrain_microbatch"}
 _LIBRARIES = str(Path(jax.__file__).parents[1]) + os.sep, str(Path(__file__).parents[2]) + os.sep
 _PLACEMENTS = ("sharding", "out_sharding")
 
@@ -96,10 +96,14 @@ class Op:
         return list(results) if primitive.multiple_results else [results]
 
     def __repr__(self) -> str:
+        return self.described(str)
+
+    def described(self, file: Callable[[str], str] = os.path.basename) -> str:
+        """Names the operation, its largest array and its source line. `file` shortens the path."""
         # Inside a library's jitted function, no line is the user's.
         frames = [frame for at in (self.origin, *self.callers) if at for frame in at.frames]
         own = (f for f in frames if not f.file_name.startswith(_LIBRARIES))
-        places = (f"{f.file_name}:{f.line_num} ({f.function_name})" for f in own)
+        places = (f"{file(f.file_name)}:{f.line_num} ({f.function_name})" for f in own)
         line = next(places, None) or source_info_util.summarize(self.eqn.source_info)
         largest = max(self.inputs + self.outputs, key=lambda value: value.nbytes, default="")
         return f"{self.name} of {largest} at {line}"
@@ -155,6 +159,8 @@ def flatten(
             operands = [read(var) for var in eqn.invars]
             if call := _callee(eqn, operands):
                 results = inline(*call, (eqn.source_info.traceback, *callers))
+            elif source := _transposed_back(eqn, operands):
+                results = [source]
             else:
                 op = Op(*_untransposed(eqn, operands), origin or eqn.source_info.traceback, callers)
                 results = ops.setdefault(_identity(op) if merge else op, op).outputs
@@ -166,7 +172,7 @@ def flatten(
 
 
 def bodies(op: Op) -> list[Graph]:
-    """Returns the graphs inside a loop, a branch, a checkpoint or a `shard_map`."""
+    """Returns the graphs inside a loop, a branch, a checkpoint, a `shard_map` or a `microbatch`."""
     if op.name not in WITH_BODIES:
         return []
     params = [*op.params.values(), *op.params.get("branches", ())]
@@ -194,6 +200,15 @@ def scan_layout(op: Op) -> tuple[int, int]:
         consts, carries, _ = map(len, op.params["ft_in"].unpack())
         return consts, carries
     return op.params["num_consts"], op.params["num_carry"]
+
+
+def _transposed_back(eqn: core.JaxprEqn, operands: list[Value]) -> Value | None:
+    """Returns `w` for `w.T.T`, which the gradient of `x @ w.T` ends with."""
+    before = operands[0].op if eqn.primitive.name == "transpose" else None
+    if before is None or before.name != "transpose":
+        return None
+    order = [before.params["permutation"][axis] for axis in eqn.params["permutation"]]
+    return before.inputs[0] if order == sorted(order) else None
 
 
 def _untransposed(eqn: core.JaxprEqn, operands: list[Value]) -> tuple[core.JaxprEqn, list[Value]]:
@@ -228,7 +243,7 @@ def _callee(eqn: core.JaxprEqn, operands: list[Value]) -> tuple[Any, list[Value]
     """
     params = eqn.params
     match eqn.primitive.name:
-        case "jit" | "composite" | "jtrain_microbatch":
+        case "jit" | "composite":
             return params["jaxpr"], operands
         case "remat2" if not params["differentiated"]:
             return params["jaxpr"], operands

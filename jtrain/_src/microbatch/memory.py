@@ -90,7 +90,10 @@ class Peak:
         if node is None or node.op is None:
             return 0
         if step in self._bodies:
-            return max(body.at(piece if node.bodies else Piece(1)) for body in self._bodies[step])
+            peak = max(body.at(piece if node.bodies else Piece(1)) for body in self._bodies[step])
+            # An inner `microbatch` is taken to do as it was asked.
+            count, budget = node.op.params.get("request", (1, None))[:2]
+            return min(peak / (count or 1), budget or math.inf)
         sizes = [_piece_bytes(node, a.slot, piece) * a.width for a in step.inputs + step.outputs]
         scratch = self._habits.scratch(node.op.eqn, sizes)
         if node.kind is Kind.PIECE and piece.layout.weights:

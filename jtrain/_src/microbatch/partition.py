@@ -9,10 +9,12 @@ on it stay whole, such as the count of a batch's tokens, and so need no loop of 
 """
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -26,6 +28,7 @@ from jtrain._src.microbatch.rules.cost import PRODUCTS
 from jtrain._src.microbatch.rules.factor import Run, Way
 from jtrain._src.microbatch.rules.sums import summed
 from jtrain._src.microbatch.rules.widening import carried
+from jtrain._src.microbatch.softmax import Exponentials
 
 _VIEWS = {"transpose", "reshape", "squeeze", "broadcast_in_dim", "copy", "name"}
 # How far back a value is derived: to weigh it against a join, and at all.
@@ -263,7 +266,7 @@ class Partition:
         if op.name == "random_bits" or not self._reached.isdisjoint(op.inputs):
             self._reached.update(op.outputs)
         self.decisions.watch(op)
-        if self.settings.control(self, op):
+        if self.settings.control(self, op) or self._sums_online(op):
             return None
         joined = sum(v.nbytes for v in op.inputs if None not in self.slots.get(v, [None]))
         made = sum(value.nbytes for value in op.outputs) + memory.inside(op)
@@ -291,6 +294,20 @@ class Partition:
         if given and not self.nested and (way is None or isinstance(way.outputs[0], Fold)):
             self.hints.update(hints.passed_on(op, ways, self.settings.lengths))
         return None
+
+    def _sums_online(self, op: Op) -> bool:
+        """Lets the sum of a softmax ride with its maximum, if it would wait for that."""
+        if self.nested or (found := Exponentials.of(op)) is None:
+            return False
+        scores = self.native(found.scores)
+        cut, waits = scores.form, self._ready(found.shift) > scores.level
+        if not (waits and isinstance(cut, Cut) and cut.axis in found.axes):
+            return False
+        pair = Value(jax.make_jaxpr(found.pair)(found.scores.aval).out_avals[0])
+        node = Node(Kind.PIECE, [scores], functools.partial(found.share, cut), op)
+        self.add(node, [pair], [Fold.SOFTMAX])
+        self.alias(op.outputs[0], self.apply(found.finish, [pair, found.shift], op)[0])
+        return True
 
     def _inflates(self, op: Op, way: Way) -> bool:
         """Says whether a way makes a sliver grow, as padding one row to the whole batch would."""

@@ -1,26 +1,24 @@
 """What `microbatch` will do, for people to read."""
 
-import contextlib
 import dataclasses
 import functools
-import gc
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
+from jtrain._src.core.garbage import collected_afterwards
 from jtrain._src.core.jaxprs import for_platform
-from jtrain._src.core.text import format_bytes, format_table
+from jtrain._src.core.text import format_bytes
 from jtrain._src.cpu.convolutions import with_fast_convolutions
 from jtrain._src.microbatch.budget import exceeds_whole, is_ample, within
 from jtrain._src.microbatch.compiler import Compiler
-from jtrain._src.microbatch.cuts import Fold
 from jtrain._src.microbatch.graph import Op
-from jtrain._src.microbatch.nodes import Slot
+from jtrain._src.microbatch.outline import outline
 from jtrain._src.microbatch.run import Devices
-from jtrain._src.microbatch.schedule import Loop
 from jtrain._src.microbatch.search import Choice, Search
+from jtrain._src.microbatch.tree import Room, Tree
 from jtrain._src.targets.target import Target
 
 
@@ -42,11 +40,11 @@ class Request(NamedTuple):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
-    """How a function runs in pieces. `print` it for a table, or draw it with `jtrain.plot.plan`.
+    """How a function runs in pieces. `print` it for a tree, or draw it with `jtrain.plot.plan`.
 
     Attributes:
-      micro_batches: how many pieces each device's examples are cut into.
-      passes: how many loops over the pieces there are.
+      micro_batches: how many pieces each device's examples are cut into, along the named axis.
+      passes: how many loops over pieces there are, without those that lie inside others.
       work: the arithmetic, as a multiple of the whole function's.
       memory: each device's temporaries, in bytes. It is XLA's count if a budget was checked, and
         else an estimate.
@@ -66,7 +64,7 @@ class Plan:
     memory: int
     uncut: tuple[str, ...]
     whole_memory: int
-    _rows: tuple[tuple[str, ...], ...] = dataclasses.field(repr=False)
+    _outline: tuple[str, ...] = dataclasses.field(repr=False)
     _notes: tuple[str, ...] = dataclasses.field(repr=False)
     _frontier: Callable[[], list[Choice]] = dataclasses.field(repr=False)
 
@@ -80,9 +78,7 @@ class Plan:
             f"{self.work:.2f} times the work, {format_bytes(self.memory)} of temporary memory "
             f"({format_bytes(self.whole_memory)} whole)"
         ]
-        if self._rows:
-            header = "pass", "operations", "totals", "stacked whole", "stored for later passes"
-            lines.append(format_table([header, *self._rows]))
+        lines += self._outline
         return "\n".join([*lines, *(f"Runs whole: {op}" for op in self.uncut), *self._notes])
 
 
@@ -115,12 +111,12 @@ def decide(
     compiler = Compiler(jaxpr, axes, devices, target, args)
     cuttable = for_platform(jaxpr, target.platform if target.certain else None)
     searching = functools.partial(Search, cuttable, axes, target, devices.piece(1), request.held)
-    with _uncollected():
+    with collected_afterwards():  # Collecting on the way would double the time.
         search = searching()
         if memory is None:
             wanted = search.counted(count or 1)
         else:
-            wanted = within(search, compiler, count, memory)
+            wanted = within(Tree(search, Room(devices.mesh), {}), compiler, count, memory)
         in_vain = exceeds_whole(search, compiler, wanted)
     choice = search.whole if in_vain else wanted
     if memory is not None and choice is search.whole and is_ample(search, choice, memory):
@@ -136,13 +132,13 @@ def decide(
         notes.append(f"It all runs whole, since {wanted.pieces} pieces would take more memory.")
     loops = choice.schedule.loops if choice.schedule else []
     plan = Plan(
-        micro_batches=choice.pieces,
+        micro_batches=1 if choice.apart else choice.pieces,
         passes=len(loops) or 1,
         work=choice.work,
         memory=choice.memory,
         uncut=tuple(dict.fromkeys(map(repr, uncut))),
         whole_memory=search.whole.memory if choice.schedule else choice.memory,
-        _rows=tuple(_row(number, loop) for number, loop in enumerate(loops, 1)),
+        _outline=tuple(outline(choice)),
         _notes=tuple(notes),
         _frontier=lambda: searching().frontier(None),
     )
@@ -177,36 +173,9 @@ def _warn_of_loss(plan: Plan, request: Request, in_vain: bool) -> None:
     )
 
 
-@contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
-    """Planning makes many small objects, and the garbage collector would double its time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
 def _bytes(op: Op) -> int:
     return sum(value.nbytes for value in op.inputs + op.outputs)
 
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'es' * (number != 1)}"
-
-
-def _row(number: int, loop: Loop) -> tuple[str, ...]:
-    joined = [join.inputs[0] for join in loop.joins]
-    totals = [slot for slot in joined if isinstance(slot.form, Fold)]
-    stacks = [slot for slot in joined if not isinstance(slot.form, Fold)]
-    return str(number), str(len(loop.nodes)), *map(_summary, (totals, stacks, loop.kept))
-
-
-def _summary(slots: Iterable[Slot]) -> str:
-    values = sorted((slot.value for slot in slots), key=lambda value: -value.nbytes)
-    if not values:
-        return "-"
-    more = f" and {len(values) - 1} more" * (len(values) > 1)
-    return f"{values[0]}{more}, {format_bytes(sum(value.nbytes for value in values))}"

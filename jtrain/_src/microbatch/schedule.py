@@ -174,7 +174,7 @@ class Scheduler:
     def memory(self, schedule: Schedule, piece: Piece) -> int:
         """Returns the most temporary bytes that one device holds."""
         size, habits = size_in(piece), self.target.habits
-        held = functools.partial(_held, piece, habits)
+        held = functools.partial(held_between, piece, habits)
         inside = {}
         for loop, waiting in zip(schedule.loops, self._waiting(schedule), strict=True):
             saved = sum(held(slot, False) - 2 * size(slot) for slot in loop.overwritten)
@@ -186,6 +186,10 @@ class Scheduler:
                 narrow = (node.inputs[0].value for node in taken if is_narrow(node.inputs[0]))
                 inside[loop.step] += 2 * sum(value.nbytes for value in narrow) / piece.devices
         return math.ceil(highest(self._outline(schedule).loads(piece, held, inside)))
+
+    def inside(self, loop: Loop, piece: Piece) -> float:
+        """Returns the most bytes that one turn of a loop holds."""
+        return self._peak(loop).at(piece)
 
     def _waiting(self, schedule: Schedule) -> list[set[tuple[Slot, float]]]:
         """Lists for each loop the copies of weights that loops before and after it share."""
@@ -204,7 +208,7 @@ class Scheduler:
         return Peak(steps, self.program.outputs, self.target.habits, is_body=False)
 
 
-def _held(piece: Piece, habits: Habits, slot: Slot, returned: bool) -> float:
+def held_between(piece: Piece, habits: Habits, slot: Slot, returned: bool) -> float:
     """Returns the temporary bytes of a value between the loops. A result has its own buffer."""
     form = slot.node.inputs[0].form if slot.node and slot.node.kind is Kind.JOIN else slot.form
     ways = costs.ways(slot, piece)

@@ -49,7 +49,8 @@ _NEIGHBOURS = 256
 class Choice(NamedTuple):
     """A schedule, or None to run whole, with its count, relative work, time and bytes.
 
-    The bytes are `exact` if XLA has counted them, and else an estimate.
+    The bytes are `exact` if XLA has counted them, and else an estimate. A choice that does not
+    cut the named axis shares out no rows, and runs on the devices that are set `apart` for it.
     """
 
     schedule: Schedule | None
@@ -58,6 +59,8 @@ class Choice(NamedTuple):
     seconds: float
     memory: int
     exact: bool = False
+    apart: Devices | None = None
+    recomputed: tuple[str, ...] = ()
 
     @property
     def needs(self) -> int:
@@ -68,17 +71,23 @@ class Choice(NamedTuple):
         """Returns the results of the function that it was chosen for."""
         if self.schedule is None:
             return core.jaxpr_as_fun(jaxpr)(*args)
-        return run(self.schedule, self.pieces, devices, *args)
+        return run(self.schedule, self.pieces, self.apart or devices, *args)
 
 
 class Search:
     """The choices for one function, with one axis of some inputs cut, on the devices of `one`."""
 
     def __init__(
-        self, jaxpr: Any, axes: Sequence[int | None], target: Target, one: Piece, held: int
+        self,
+        jaxpr: Any,
+        axes: Sequence[int | None],
+        target: Target,
+        one: Piece,
+        held: int,
+        unrolls: bool = True,
     ) -> None:
         self.jaxpr, self.axes, self.target, self.one, self.held = jaxpr, axes, target, one, held
-        self.devices = one.devices
+        self.devices, self._unrolls = one.devices, unrolls
         graph = flatten(jaxpr)
         program, cost = whole(graph), costs.total(map(costs.of_op, graph.ops))
         self.largest = max((v.nbytes for op in graph.ops for v in op.outputs), default=0)
@@ -101,7 +110,7 @@ class Search:
         """Returns the fastest choice in pieces that needs at most `aim` of a budget, or None."""
         if count == self.devices == 1:
             return None
-        choices = (self._beside(memory, small, count).cheapest(aim) for small in _SMALL)
+        choices = (self.beside(memory, count, small).cheapest(aim) for small in _SMALL)
         return next(filter(None, choices), None)
 
     def leanest(self, count: int | None, slack: float) -> list[Choice]:
@@ -112,7 +121,7 @@ class Search:
         if count == self.devices == 1:
             return [self.whole]
         coarse = self.space(_SMALL[0], count)
-        space = self._beside(coarse.least().memory, _SMALL[-1], count)
+        space = self.beside(coarse.least().memory, count, _SMALL[-1])
         best = min(coarse.least(), space.least(), key=lambda choice: choice.memory)
         # Thicker pieces may get better layouts and fusions, and a count alone must not do better.
         alone = (self.counted(n) for n in dict.fromkeys(space.counts[:-6:-2]))
@@ -121,14 +130,14 @@ class Search:
         near = [c for c in [*distinct, self.whole] if c.memory <= choices[0].memory * slack]
         return sorted(near, key=lambda choice: choice.memory)
 
-    def _beside(self, memory: int, small: float, count: int | None) -> "Space":
+    def beside(self, memory: int, count: int | None, small: float = _SMALL[0]) -> "Space":
         """What is small beside the whole function may still be large beside the budget."""
         part = memory * self.devices / (_BUDGET_PARTS * max(self.peak, 1))
         return self.space(min(small, part), count)
 
     def _space(self, small: float, count: int | None) -> "Space":
         pieces = (count or _LIKELY_COUNT) * self.devices
-        program = partition(self.jaxpr, self.axes, self.peak * small, pieces)
+        program = partition(self.jaxpr, self.axes, self.peak * small, pieces, self._unrolls)
         return Space(self, Scheduler(program, self.target), count)
 
     def frontier(self, count: int | None) -> list[Choice]:

@@ -143,7 +143,7 @@ class _Follower:
             return call
 
         match op.name:
-            case "remat2":
+            case "remat2" | "jtrain_microbatch":
                 return body("jaxpr")(operands)
             case "optimization_barrier":
                 return operands

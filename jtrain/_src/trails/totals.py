@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jtrain._src.core.tree import is_float, is_key
 from jtrain._src.microbatch.cuts import Fold
-from jtrain._src.microbatch.graph import Op, Value
+from jtrain._src.microbatch.graph import WITH_BODIES, Op, Value
 from jtrain._src.trails import terms
 from jtrain._src.trails.finish import Late, Totals, ancestors, late_dtype
 from jtrain._src.trails.follow import Followed
@@ -21,7 +21,6 @@ from jtrain._src.trails.terms import Term
 from jtrain._src.trails.trail import Cause
 
 _CARRIED = {Fold.SUM, Fold.MAX, Fold.MIN, Fold.AND, Fold.OR}
-_WITH_BODIES = {"scan", "while", "cond", "remat2"}
 # With this after a result's name, a flag says whether the batches agreed on the scalars it read.
 AGREED = "?"
 
@@ -88,7 +87,7 @@ class Splitter:
             operands = [self._as_terms(x, op) for x in op.inputs]
             usable = None not in operands and is_float(value) and len(op.outputs) == 1
             self._terms[value] = terms.through(op, operands) if usable else None
-        elif any(self._trails[x].rows for x in op.inputs) or op.name in _WITH_BODIES:
+        elif any(self._trails[x].rows for x in op.inputs) or op.name in WITH_BODIES:
             self._late[value] = self._total(op, value) or self._step(op, index, value)
         else:
             self._late[value] = self._step(op, index, value)
@@ -162,7 +161,7 @@ class Splitter:
     def _total(self, op: Op, value: Value) -> Late | None:
         trail = self._trails[value]
         rowed = [(i, cut) for i, x in enumerate(op.inputs) for cut in self._trails[x].rows]
-        way = None if op.name in _WITH_BODIES or not rowed else way_of(op, *rowed[0])
+        way = None if op.name in WITH_BODIES or not rowed else way_of(op, *rowed[0])
         if way and isinstance(way.inputs[0], Fold):
             return self._scattered(op, way.inputs[0])
         if not all(map(self._is_plain, op.inputs)):
@@ -236,7 +235,7 @@ class Splitter:
 
 def _widely(op: Op, index: int, *args: Any) -> Any:
     """Runs an operation in wide floats, unless it has a body that was traced for narrow ones."""
-    if op.name in _WITH_BODIES or op.name.startswith(("scatter", "pure_callback")):
+    if op.name in WITH_BODIES or op.name.startswith(("scatter", "pure_callback")):
         types: list[Any] = [var.aval for var in op.eqn.invars]
         result = op.bind(*(x.astype(t.dtype) for x, t in zip(args, types, strict=True)))[index]
         return result.astype(late_dtype(result.dtype))

@@ -76,4 +76,12 @@ def _branches(op: Op, index: Any, *args: Any) -> list[Any]:
     return [jax.lax.select_n(index, *options) for options in zip(*results, strict=True)]
 
 
-_WRITERS: dict[str, Callable[..., list[Any]]] = {"scan": _steps, "cond": _branches}
+def _inlined(op: Op, *args: Any) -> list[Any]:
+    return core.jaxpr_as_fun(op.params["jaxpr"])(*args)
+
+
+_WRITERS: dict[str, Callable[..., list[Any]]] = {
+    "scan": _steps,
+    "cond": _branches,
+    "jtrain_microbatch": _inlined,
+}

@@ -5,9 +5,9 @@ from jtrain._src.microbatch.rules.factor import table
 REASONS: dict[str, str] = table(
     {
         """call call_hi_primitive closed_call composite custom_jvp_call custom_linear_solve
-        custom_vjp_call custom_vmap_call eval_jaxpr jit jtrain_microbatch linear_call
+        custom_vjp_call custom_vmap_call eval_jaxpr jit linear_call
         remat_opt""": "It is a call, and its body is inlined.",
-        "cond remat2 scan while": "It has a body, which is cut in its turn.",
+        "cond jtrain_microbatch remat2 scan while": "It has a body, which is cut in its turn.",
         """accum_grad_in_ref addupdate after_all box_get box_set check create_token dce_sink
         debug_callback debug_print empty_ref free_ref freeze get inspect_sharding io_callback
         log_extend log_read new_box new_log new_ref pin program_order run_state shape_assertion swap

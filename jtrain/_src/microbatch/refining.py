@@ -1,0 +1,193 @@
+"""Plans again those stretches of one schedule that exceed the memory left to them."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from jtrain._src.core.jaxprs import hoisted
+from jtrain._src.microbatch import memory
+from jtrain._src.microbatch.cuts import Piece
+from jtrain._src.microbatch.graph import flatten
+from jtrain._src.microbatch.nodes import Kind, Node, Slot
+from jtrain._src.microbatch.rules.cost import VIEWS
+from jtrain._src.microbatch.run import Devices
+from jtrain._src.microbatch.schedule import Loop, Schedule, held_between
+from jtrain._src.microbatch.search import MARGIN, Choice, Search
+from jtrain._src.microbatch.shards import Layout
+from jtrain._src.microbatch.stretches import Stretch, is_control
+
+# A loop of the user's is planned apart from its neighbours if its body takes this much of the aim.
+_LARGE_BODY = 1 / 4
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Refined(Schedule):
+    """A schedule whose loops do not tell it apart. It equals no other."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+
+class Part(Protocol):
+    """The choices for a stretch."""
+
+    named: Search
+
+    def fitting(self, aim: int) -> Choice | None: ...
+
+    def leanest(self, count: None, slack: float) -> list[Choice]: ...
+
+
+class Refinement:
+    """One attempt to bring a choice within an aim.
+
+    Args:
+        search: The search that made the choice.
+        choice: A choice with a schedule.
+        aim: The budget that it may need.
+        parts: Gives the `Part` for a program without constants, and for whether it is in a piece.
+    """
+
+    def __init__(
+        self, search: Search, choice: Choice, aim: int, parts: Callable[[Any, bool], Part]
+    ) -> None:
+        assert choice.schedule
+        self._search, self._choice, self._schedule = search, choice, choice.schedule
+        self._aim, self._parts = aim, parts
+        self._piece = dataclasses.replace(search.one, count=choice.pieces)
+        self._habits = search.target.habits
+        self._extra_work = self._extra_seconds = self._memory = 0.0
+
+    def result(
+        self, inside: Callable[[Loop, Piece], float] | None = None, replan_loops: bool = True
+    ) -> Choice | None:
+        """Returns the refined choice, or None. `inside` gives the bytes of a loop's turn."""
+        stages, steps = zip(*self._steps(), strict=True)
+        if len(steps) == 1 and isinstance(steps[0], Stretch) and not steps[0].has_bodies:
+            return None  # It would be the same function again.
+        held = self._held(steps)
+        if max(held) * MARGIN > self._aim:
+            return None
+        loops: list[Loop] = []
+        between: list[list[Node]] = [[] for _ in self._schedule.between]
+        for stage, step, beside in zip(stages, steps, held, strict=True):
+            if isinstance(step, Stretch):
+                if (nodes := self._whole(step, beside)) is None:
+                    return None
+                between[stage] += nodes
+            elif inside and self._fits(beside + inside(step, self._piece)):
+                loops.append(step)
+            elif replan_loops and (loop := self._loop(step, beside)):
+                loops.append(loop)
+            else:
+                return None
+        return self._choice._replace(
+            schedule=Refined(self._schedule.program, tuple(loops), between),
+            work=self._choice.work + self._extra_work / self._search.work,
+            seconds=self._choice.seconds + self._extra_seconds,
+            memory=math.ceil(self._memory),
+        )
+
+    def _steps(self) -> list[tuple[int, Stretch | Loop]]:
+        """Lists the loops and the whole stretches in their order, each with its stage."""
+
+        def own_stretch(node: Node) -> Node | None:
+            op = node.op if is_control(node) else None
+            return node if op and memory.inside(op) > self._aim * _LARGE_BODY else None
+
+        groups: list[tuple[int, list[Node] | Loop]] = []
+        for stage, nodes in enumerate(self._schedule.between):
+            groups += [(stage, list(group)) for _, group in itertools.groupby(nodes, own_stretch)]
+            groups += [(stage, loop) for loop in self._schedule.loops[stage : stage + 1]]
+        steps: list[tuple[int, Stretch | Loop]] = []
+        wanted = set(self._schedule.program.outputs)
+        for stage, group in reversed(groups):
+            step = group if isinstance(group, Loop) else Stretch.of(Kind.WHOLE, group, wanted)
+            wanted.update(_ends(step).inputs)
+            steps.append((stage, step))
+        return steps[::-1]
+
+    def _held(self, steps: Sequence[Stretch | Loop]) -> list[float]:
+        """Returns for each step the bytes that are held beside it, its results included."""
+        returned = set(map(_viewed, self._schedule.program.outputs))
+        first: dict[Slot, int] = {}
+        last: dict[Slot, int] = {}
+        for index, step in enumerate(map(_ends, steps)):
+            for slot in map(_viewed, step.outputs):
+                first.setdefault(slot, index)
+            last.update(dict.fromkeys(map(_viewed, step.inputs + step.outputs), index))
+        changes = [float(self._search.held)] + [0.0] * len(steps)
+        for slot in (slot for slot in first if slot.node):
+            nbytes = held_between(self._piece, self._habits, slot, slot in returned)
+            changes[first[slot]] += nbytes
+            changes[last[slot] + 1] -= nbytes
+        return list(itertools.accumulate(changes[:-1]))
+
+    def _fits(self, nbytes: float) -> bool:
+        if fits := nbytes * MARGIN <= self._aim:
+            self._memory = max(self._memory, nbytes)
+        return fits
+
+    def _whole(self, stretch: Stretch, beside: float) -> list[Node] | None:
+        peak = memory.Peak(stretch.nodes, stretch.outputs, self._habits, is_body=False)
+        if self._fits(beside + peak.at(self._piece)):
+            return stretch.nodes
+        repeats = 1
+        if stretch.has_bodies:
+            op: Any = stretch.nodes[0].op
+            repeats = op.params.get("length", 1)
+            # A step's results exist beside the carry that they replace.
+            graphs = map(flatten, stretch.programs(self._piece))
+            beside += max(sum(value.nbytes for value in graph.outputs) for graph in graphs)
+        node = self._replanned(stretch, beside, repeats)
+        return None if node is None else [node]
+
+    def _loop(self, loop: Loop, beside: float) -> Loop | None:
+        takes = [node for node in loop.nodes if node.kind is Kind.TAKE]
+        nodes = [node for node in loop.nodes if node.kind is not Kind.TAKE]
+        stretch, piece = Stretch.of(Kind.PIECE, nodes, set(loop.results)), self._piece
+        # The piece's operands and results now exist at once, and so do the weights it gathers.
+        size = memory.size_in(dataclasses.replace(piece, layout=Layout()))
+        ends = stretch.inputs + stretch.outputs
+        beside += sum(size(slot) for slot in ends if slot.form or piece.parts(slot.value, None))
+        node = self._replanned(stretch, beside, piece.count)
+        return None if node is None else dataclasses.replace(loop, nodes=[*takes, node])
+
+    def _replanned(self, stretch: Stretch, beside: float, repeats: int) -> Node | None:
+        left, in_piece = int(self._aim - beside * MARGIN), stretch.kind is Kind.PIECE
+        if left <= 0 or not stretch.is_pure:
+            return None
+        choices = []
+        for program in stretch.programs(self._piece):
+            part = self._parts(hoisted(program)[0], in_piece)
+            if (choice := part.fitting(left)) is None:
+                return None
+            choices.append(choice)
+            everywhere = repeats * (self._piece.devices if in_piece else 1)
+            self._memory = max(self._memory, beside + choice.memory)
+            self._extra_work += (choice.work - 1) * part.named.work * everywhere
+            self._extra_seconds += (choice.seconds - part.named.whole.seconds) * repeats
+        return stretch.node(functools.partial(_planned, self._parts, in_piece, left), choices)
+
+
+def _planned(
+    parts: Callable[[Any, bool], Part], in_piece: bool, left: int, program: Any, *args: Any
+) -> list[Any]:
+    """Runs a stretch. Where it has just been traced, it may need a little more than was planned."""
+    pure, consts = hoisted(program)
+    part = parts(pure, in_piece)
+    choice = part.fitting(left) or part.leanest(None, 1)[0]
+    return choice.execute(pure, Devices(), *consts, *args)
+
+
+def _ends(step: Stretch | Loop) -> Stretch | Node:
+    return step.step if isinstance(step, Loop) else step
+
+
+def _viewed(slot: Slot) -> Slot:
+    """Returns the slot whose buffer a reshape or the like merely reads in another way."""
+    while (node := slot.node) and node.kind is Kind.WHOLE and node.op and node.op.name in VIEWS:
+        slot = node.inputs[node.outputs.index(slot)]
+    return slot

@@ -1,0 +1,192 @@
+"""Plans a function whose named axis is not enough: along other axes, and again inside each part.
+
+One level of a plan is one cut, with its loops. A stretch that is still too large, inside a loop or
+between two, is a function like any other, and gets a tree of its own in the memory that is left.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from jtrain._src.core.programs import described
+from jtrain._src.microbatch.axes import promising
+from jtrain._src.microbatch.control import partition
+from jtrain._src.microbatch.cuts import Piece
+from jtrain._src.microbatch.graph import flatten
+from jtrain._src.microbatch.refining import Refined, Refinement
+from jtrain._src.microbatch.run import Devices
+from jtrain._src.microbatch.search import MARGIN, Choice, Search
+from jtrain._src.microbatch.steps import Rearranged, rearrangements
+
+# So many other axes are tried, and fewer if that would mean partitioning more operations than so.
+_MOST_AXES, _MOST_OPERATIONS = 4, 12_000
+# The most promising of them are also tried with further cuts inside.
+_OUTER_AXES = 2
+# Around parts that are planned again, about so many of the caps on stored bytes are tried.
+_CAPS = 3
+# To find the least memory, the budget is cut by each of these in turn, for as long as a plan fits.
+_DESCENT = 1 / 8, 1 / 2, 9 / 10
+# No plan does more than so many times the function's work.
+_HOPELESS = 16
+
+
+class Room(NamedTuple):
+    """What a tree may still do.
+
+    Attributes:
+        mesh: The mesh that its values lie on. Within a piece there is none.
+        cuts: How many cuts may nest: for a batch, its positions, and the words at each.
+        sweeps: Whether steps of scans may be computed again. Those that are need no more levels.
+    """
+
+    mesh: Any = None
+    cuts: int = 3
+    sweeps: bool = True
+
+
+class Tree:
+    """All choices for one function. It answers as a `Search` does, which is its first level.
+
+    Args:
+        named: The search along the axis that the user named, which may be none.
+        room: What it may do.
+        known: The trees of the parts that have been met so far. Layers that are alike share one.
+    """
+
+    def __init__(self, named: Search, room: Room, known: dict[Hashable, "Tree"]) -> None:
+        self.named, self._room, self._known = named, room, known
+        self.whole, self.largest = named.whole, named.largest
+        self.held, self.devices = named.held, named.devices
+        self._deeper = functools.cache(self._search)
+        self._rearranged = functools.cache(self._tree_of)
+
+    def fastest(self, count: int | None, memory: int, aim: int) -> Choice | None:
+        """Returns the fastest choice that needs at most `aim` of a budget, or None.
+
+        One along the named axis alone goes first, since that is what the user expects.
+        """
+        alone = self.named.fastest(count, memory, aim) if self._is_cut(count) else None
+        return alone or self._deeper(count, aim)
+
+    def leanest(self, count: int | None, slack: float) -> list[Choice]:
+        """Returns a few choices, of which XLA is likely to give one the least memory of all."""
+        found = self.named.leanest(count, slack) if self._is_cut(count) else [self.whole]
+        best = found[0]
+        for share in _DESCENT:
+            while choice := self._deeper(count, int(best.needs * share)):
+                best = choice
+        leaner = [] if best is found[0] else [best]
+        return leaner + [choice for choice in found if choice.memory <= best.memory * slack]
+
+    def fitting(self, aim: int) -> Choice | None:
+        """Returns the fastest choice for a part, which has no named axis."""
+        return self.whole if self.whole.needs <= aim else self._deeper(None, aim)
+
+    def _search(self, count: int | None, aim: int) -> Choice | None:
+        if aim <= self.held * MARGIN:
+            return None
+        is_cut = self._is_cut(count)
+        choices = [self._inside_pieces(self.named, count, aim) if is_cut else None]
+        # A count that was asked for, and a mesh, bind the outermost cut to the named axis.
+        if not is_cut or (count is None and self.devices == 1):
+            others = [self._in_place(aim), self._along_others(aim)]
+            choices += [c._replace(apart=Devices(self._room.mesh)) for c in others if c]
+        return _fastest(choice for choice in choices if choice and choice.work <= _HOPELESS)
+
+    def _is_cut(self, count: int | None) -> bool:
+        """Says whether there is a loop along the named axis."""
+        pairs = zip(self.named.jaxpr.in_avals, self.named.axes, strict=True)
+        long = any(axis is not None and aval.shape[axis] > 1 for aval, axis in pairs)
+        return long and (count != 1 or self.devices > 1)
+
+    def _along_others(self, aim: int) -> Choice | None:
+        if not self._room.cuts:
+            return None
+        alone = _fastest(search.fastest(None, _rounded(aim), aim) for search in self._others)
+        nested = (self._inside_pieces(search, None, aim) for search in self._others[:_OUTER_AXES])
+        return alone or next(filter(None, nested), None)
+
+    @functools.cached_property
+    def _others(self) -> list[Search]:
+        named, graph = self.named, flatten(self.named.jaxpr)
+        tried = {(index, axis) for index, axis in enumerate(named.axes) if axis is not None}
+        new = [axes for axes in promising(graph) if tried.isdisjoint(enumerate(axes))]
+        many = min(_MOST_AXES, max(_MOST_OPERATIONS // max(len(graph.ops), 1), 1))
+        return [self._searching(named.jaxpr, axes, self.held) for axes in new[:many]]
+
+    def _inside_pieces(self, search: Search, count: int | None, aim: int) -> Choice | None:
+        """Cuts along one axis, and plans again the stretches that are still too large."""
+        if self._room.cuts < 2:
+            return None
+        space, parts = search.beside(_rounded(aim), count), self._parts(self._room.cuts - 1)
+
+        def refined(cap: float, count: int, loops: bool) -> Choice | None:
+            choice = space.at(cap, count)
+            if not (choice.schedule and choice.schedule.loops):
+                return None
+            refinement = Refinement(search, choice, aim, parts)
+            return refinement.result(space.scheduler.inside, replan_loops=loops)
+
+        *coarser, finest = space.counts
+        highest, *lower = space.caps
+        lower = [cap for cap in lower if cap <= aim * search.devices / 2]
+        for cap in [highest, *lower[:: max(len(lower) // _CAPS, 1)], *lower[-1:]]:
+            if refined(cap, finest, False):
+                # Only what lies between the loops was too large, so they may have fewer pieces.
+                return next(filter(None, (refined(cap, n, False) for n in [*coarser, finest])))
+            if choice := refined(cap, finest, True):
+                return choice
+        return None
+
+    def _in_place(self, aim: int) -> Choice | None:
+        """Plans the bodies of the user's loops where they stand, and what lies between them."""
+        for form in self._forms:
+            tree = self._rearranged(form)
+            choice: Choice | None = tree._uncut
+            if tree.whole.needs > aim:
+                parts = tree._parts(self._room.cuts)
+                choice = Refinement(tree.named, tree._uncut, aim, parts).result()
+            if choice:
+                work = choice.work * tree.named.work / self.named.work
+                return choice._replace(work=work, recomputed=form.described)
+        return None
+
+    @functools.cached_property
+    def _forms(self) -> list[Rearranged]:
+        return rearrangements(self.named.jaxpr, self._room.sweeps)
+
+    def _tree_of(self, form: Rearranged) -> "Tree":
+        room = self._room._replace(sweeps=self._room.sweeps and not form.described)
+        return Tree(self._searching(form.traced(), held=self.held), room, self._known)
+
+    @functools.cached_property
+    def _uncut(self) -> Choice:
+        """The whole function, as a schedule without loops."""
+        program = partition(self.named.jaxpr, self.named.axes, math.inf, 1)
+        return self.whole._replace(schedule=Refined(program, (), [program.nodes]))
+
+    def _parts(self, cuts: int) -> Any:
+        """Returns a function from a stretch, and whether that is in a piece, to its tree."""
+
+        def part(program: Any, in_piece: bool) -> Tree:
+            room = self._room._replace(cuts=cuts, mesh=None if in_piece else self._room.mesh)
+            if (key := (described(program), room)) not in self._known:
+                self._known[key] = Tree(self._searching(program), room, self._known)
+            return self._known[key]
+
+        return part
+
+    def _searching(self, jaxpr: Any, axes: Sequence[int | None] = (), held: int = 0) -> Search:
+        axes = axes or list(itertools.repeat(None, len(jaxpr.in_avals)))
+        return Search(jaxpr, axes, self.named.target, Piece(1), held, unrolls=False)
+
+
+def _rounded(aim: int) -> int:
+    """Budgets within a factor of four share their partitions."""
+    return 4 ** round(math.log(max(aim, 1), 4))
+
+
+def _fastest(choices: Iterable[Choice | None]) -> Choice | None:
+    return min(filter(None, choices), key=lambda choice: choice.seconds, default=None)

@@ -1,0 +1,220 @@
+"""A budget alone finds the axes, cuts again inside, and computes the steps of a scan again."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+
+import jtrain as jt
+from tests.support import assert_close, collectives, mesh_of, temporary_bytes
+
+pytestmark = [pytest.mark.every_jax, pytest.mark.usefixtures("broadcasting")]
+xent = optax.softmax_cross_entropy_with_integer_labels
+KEY = jax.random.key(0)
+
+
+def normal(*shape):
+    return np.random.default_rng(len(shape) + shape[0]).normal(size=shape) / shape[-1] ** 0.5
+
+
+def fitted(fn, args, part, **options):
+    """Checks a function in a part of its memory against the whole, and returns its plan."""
+    whole = jax.jit(fn).lower(*args).compile()
+    budget = whole.memory_analysis().temp_size_in_bytes // part
+    cut = jt.microbatch(fn, memory=budget, **options)
+    compiled = jax.jit(cut).lower(*args).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes <= budget
+    assert_close(compiled(*args), whole(*args))
+    return cut.plan(*args)
+
+
+def test_the_words_of_a_large_vocabulary(x64):
+    def loss(table, batch):
+        return xent(batch[0] @ table.T, batch[1]).mean()
+
+    args = normal(4001, 16), (normal(1, 61, 16), np.arange(61)[None] * 60)
+    plan = fitted(jax.value_and_grad(loss), args, 16)
+    assert plan.micro_batches == 1 and plan.work < 2
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, mask):
+        attention = nn.MultiHeadAttention(2, param_dtype=float)
+        x += nn.Dropout(0.1, deterministic=False)(attention(nn.LayerNorm()(x), mask=mask))
+        return x + nn.Dense(8, param_dtype=float)(nn.gelu(nn.Dense(32, param_dtype=float)(x))), None
+
+
+class Language(nn.Module):
+    scanned: bool
+
+    @nn.compact
+    def __call__(self, ids):
+        x, mask = nn.Embed(500, 8, param_dtype=float)(ids), nn.make_causal_mask(ids, dtype=bool)
+        if self.scanned:
+            rngs = {"params": True, "dropout": True}
+            stack = nn.scan(
+                Block, variable_axes={"params": 0}, split_rngs=rngs, in_axes=nn.broadcast, length=3
+            )
+            x = stack()(x, mask)[0]
+        else:
+            x = Block()(x, mask)[0]
+        return xent(nn.Dense(500, param_dtype=float)(x), jnp.roll(ids, -1, 1)).mean()
+
+
+def language(batch, scanned=False):
+    ids = np.random.default_rng(0).integers(500, size=(batch, 250))
+    shapes = jax.eval_shape(Language(scanned).init, KEY, ids)
+    params = jax.tree.map(lambda x: normal(*x.shape), shapes)
+    return jax.grad(lambda p, ids: Language(scanned).apply(p, ids, rngs=KEY)), (params, ids)
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+def test_the_positions_of_one_sequence(x64, scanned):
+    plan = fitted(*language(1, scanned), 8)
+    assert ("steps computed again" in str(plan)) == scanned and "test_trees.py" in str(plan)
+
+
+def distances(w, clouds):
+    z = jnp.tanh(clouds @ w)
+    return jax.nn.logsumexp(-((z[:, :, None] - z[:, None]) ** 2).sum(-1), 2).mean()
+
+
+CLOUDS = normal(3, 4), normal(4, 150, 3)
+
+
+@pytest.mark.parametrize("count", [None, 2])
+def test_inside_the_pieces_of_a_batch(x64, count):
+    plan = fitted(jax.grad(distances), CLOUDS, 40, micro_batches=count)
+    assert count is None or (plan.micro_batches == 2 and "   └─ " in str(plan))
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+@pytest.mark.parametrize("rows", [1, 4])
+def test_on_a_mesh_inner_cuts_send_nothing(x64, explicit, rows):
+    mesh, sgd, (w, clouds) = mesh_of(2, explicit), optax.sgd(1), CLOUDS
+    state, clouds = jt.train_init(w, None, sgd, mesh=mesh), clouds[:rows]
+    step = jt.make_train_step(
+        lambda w, _, b: distances(w, b.data), sgd, mesh=mesh, memory=2**17, donate=False
+    )
+    compiled = step.lower(state, clouds).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes <= 2**17
+    assert all(outside for _, _, outside in collectives(compiled))
+    assert_close(step(state, clouds)[0].params, w - jax.grad(distances)(w, clouds))
+
+
+def test_parts_that_need_different_axes(x64):
+    def fn(a, b, _):
+        return jnp.tanh(jnp.outer(a, a)).sum(1) @ a + jnp.exp(jnp.outer(b, b)).sum(0) @ b
+
+    fitted(jax.grad(fn, (0, 1)), (normal(300), normal(280), np.ones(1)), 10)
+
+
+def simulation(length, reverse):
+    def loss(w, pushes):
+        def step(u, push):
+            u = jnp.sin(u * w + jnp.roll(u, 1)) * 0.9 + push
+            return u, (u**2).mean()
+
+        end, energies = lax.scan(step, jnp.zeros_like(w), pushes, reverse=reverse)
+        return end.sum() + energies @ jnp.arange(length) / length
+
+    return jax.value_and_grad(loss, (0, 1)), (normal(256), normal(length))
+
+
+@pytest.mark.parametrize(("length", "reverse", "part"), [(256, False, 5), (499, True, 20)])
+def test_the_steps_of_a_scan(x64, length, reverse, part):
+    plan = fitted(*simulation(length, reverse), part)
+    assert f"{length} steps computed again" in str(plan) and plan.work < 3
+
+
+def test_a_scan_that_decides_or_prints_is_not_computed_again():
+    def gradient(change):
+        def loss(w, _):
+            return lax.scan(lambda u, _: (change(jnp.sin(u * w)), None), w, length=500)[0].sum()
+
+        return jt.microbatch(jax.grad(loss), memory=2000).plan(np.ones(3), np.ones(1))
+
+    def printing(u):
+        jax.debug.print("{}", u)
+        return u
+
+    assert "computed again" in str(gradient(jnp.tanh))
+    for change in (lambda u: u * (u > 0.3), printing):
+        with pytest.raises(ValueError, match="Nothing fits"):
+            gradient(change)
+
+
+def test_the_body_of_a_while_is_planned_where_it_stands(x64):
+    def fn(x, _):
+        def turn(c):
+            return c[0] + 1, jax.nn.softmax(jnp.outer(c[1], c[1])) @ c[1] + c[1]
+
+        return lax.while_loop(lambda c: c[0] < 3, turn, (0, x))[1]
+
+    assert "in while" in str(fitted(fn, (normal(400), np.ones(1)), 10))
+
+
+@pytest.mark.parametrize("count", [2, 7])
+def test_a_softmax_along_the_cut_takes_one_pass(x64, count):
+    def fn(w, x):
+        scores = jnp.outer(x, w) * jnp.array([1, 1e4, 1, 1]) + jnp.array([0, 0, -1e30, 0])
+        scores = jnp.where(
+            (jnp.arange(len(x)) < 9000)[:, None] & (jnp.arange(4) == 3), -np.inf, scores
+        )
+        return jnp.exp(scores - scores.max(0, keepdims=True)).sum(0), jax.nn.logsumexp(scores, 0)
+
+    args, cut = (normal(4), 100 * normal(10_000)), jt.microbatch(fn, micro_batches=count)
+    assert cut.plan(*args).passes == 1
+    assert_close(cut(*args), fn(*args))
+
+
+@pytest.mark.parametrize("mesh", [None, mesh_of(2)])
+def test_a_microbatch_inside_another_keeps_both_requests(x64, mesh):
+    def each_point(points, z):
+        return jax.nn.logsumexp(-((points[:, :, None] - z[:, None]) ** 2).sum(-1), 2)
+
+    def loss(inner, w, clouds):
+        z = jnp.tanh(clouds @ w)
+        return inner(z, z).mean()
+
+    def gradient(inner, count):
+        fn = jax.grad(lambda *args: loss(inner, *args))
+        return jax.jit(jt.microbatch(fn, micro_batches=count, mesh=mesh))
+
+    inner = jt.microbatch(each_point, micro_batches=10, in_axes=(1, None))
+    both, outer = gradient(inner, 2), gradient(each_point, 2)
+    assert_close(both(*CLOUDS), jax.grad(distances)(*CLOUDS))
+    assert temporary_bytes(both, *CLOUDS) < temporary_bytes(outer, *CLOUDS) / 4
+    assert temporary_bytes(both, *CLOUDS) < 0.7 * temporary_bytes(gradient(inner, 1), *CLOUDS)
+
+
+def test_a_refusal_names_what_sets_the_least_budget():
+    def fn(x):
+        return jnp.sort(jnp.outer(x, x).ravel())[::7].sum()
+
+    with pytest.raises(ValueError, match=r"(?s)Nothing fits.*sort of float32\[40000\] at .*trees"):
+        jt.microbatch(fn, memory=10_000).plan(np.ones(200, np.float32))
+
+
+def test_a_last_layer_and_attention_at_full_size_for_an_h100():
+    def head(table, x, labels):
+        return xent((x @ table.T).astype(jnp.float32), labels).mean()
+
+    def attention(qkv):
+        return (jax.nn.dot_product_attention(*qkv).astype(jnp.float32) ** 2).mean()
+
+    def kind(*shape, dtype=jnp.bfloat16):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=card)
+
+    card = jax.sharding.SingleDeviceSharding(jt.compile_only_devices("h100")[0])
+    last_layer = kind(256_000, 2304), kind(8192, 2304), kind(8192, dtype=jnp.int32)
+    for fn, args, budget, work in [
+        (jax.value_and_grad(head, (0, 1)), last_layer, 2**27, 2),
+        (jax.value_and_grad(attention), [(kind(1, 65_536, 8, 128),) * 3], 2**30, 1.5),
+    ]:
+        cut = jt.microbatch(fn, memory=budget)
+        assert cut.plan(*args).work <= work and temporary_bytes(jax.jit(cut), *args) <= budget
