@@ -215,6 +215,14 @@ def test_a_state_or_a_metric_that_counts_padding():
             jt.accumulate_grads(lambda *a, w=where: loss_fn(*a, w), 1.0, 0.0, padded())
 
 
+def test_a_state_with_a_row_for_each_example_sees_the_mask():
+    def loss_fn(w, memory, batch):
+        return jt.Loss(w * batch.data, state=jnp.where(batch.mask, batch.data[:, 0], memory))
+
+    got = jt.accumulate_grads(loss_fn, 1.0, np.zeros(6), padded())
+    assert_close(got.state, X[:, 0] * MASK)
+
+
 @pytest.mark.parametrize("rows", [1, 3])
 def test_collectives_of_the_loss_must_use_the_mask_too(rows):
     def run(fn):

@@ -20,7 +20,7 @@ from jtrain._src.core.tree import (
 )
 from jtrain._src.nn.batchnorm import BatchNormState
 from jtrain._src.nn.scope import Scope, ScopedState, Seen
-from jtrain._src.train.masking import check_masked, keeps_rows_apart, row_axes
+from jtrain._src.train.masking import check_masked, needs_mask, row_axes
 from jtrain._src.train.objective import Sums, add_up, as_loss, may_have_rows
 from jtrain._src.train.written import by_name, really_written
 
@@ -33,7 +33,7 @@ class Called(NamedTuple):
     """One call of a loss.
 
     Attributes:
-      loss: its values, weights and metrics.
+      loss: its values, weights and metrics, or None once they have been summed.
       state: the new model state.
       seen: in a partial scope, the calls of each batch norm, by name.
       changed: for each leaf of the state, None if the loss returned it untouched, and else `()`.
@@ -71,7 +71,7 @@ class Model:
             lambda *args: self.call(*args).written, params, state, batch
         )
         # Where rows never meet, a mask can only empty them, and a mean over nothing is NaN.
-        self._hides_mask = scope.masked and keeps_rows_apart(probe, (params, state), batch)
+        self._hides_mask = scope.masked and not needs_mask(probe, (params, state), batch)
         if scope.masked:
             # Pieces and the user's own devices are filled from other rows than their own.
             copies = not (scope.axis or scope.partial)
@@ -85,15 +85,13 @@ class Model:
         self, call: Any, params: PyTree, state: PyTree, batch: Batch
     ) -> tuple[Sums, Called]:
         mask: Any = batch.mask
-        called = call(
-            params, state, batch._replace(mask=jnp.ones_like(mask)) if self._hides_mask else batch
-        )
+        shown = batch._replace(mask=jnp.ones_like(mask)) if self._hides_mask else batch
+        called = call(params, state, shown)
         if not self._scope.evaluating and jax.tree.leaves(state):
             called = called._replace(state=select(mask.any(), called.state, state))
         written = {name: called.written[name] for name in self._written}
-        return add_up(called.loss, batch, self._scope, self.rowed), called._replace(
-            loss=None, written=written
-        )
+        sums = add_up(called.loss, batch, self._scope, self.rowed)
+        return sums, called._replace(loss=None, written=written)
 
 
 def gradient(

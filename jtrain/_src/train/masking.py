@@ -53,10 +53,11 @@ def check_masked(fn: Callable[..., Any], shared: Sequence[Any], batch: Batch, co
         raise PaddingError(f"{_CAUSES[cause].format(op=op or 'The loss')} {_WITHOUT_MASK}")
 
 
-def keeps_rows_apart(fn: Callable[..., Any], shared: Sequence[Any], batch: Batch) -> bool:
-    """Says whether no example meets another in `fn(*shared, batch)`."""
-    trails = jax.tree.leaves(follow(fn, shared, batch, doubled=False).results)
-    return not any(trail.totals or trail.coupled for trail in trails)
+def needs_mask(call: Callable[..., Any], shared: Sequence[Any], batch: Batch) -> bool:
+    """Says whether examples meet in a `Called` loss, or leave rows in its state."""
+    called = follow(call, shared, batch, doubled=False).results
+    meet = any(trail.totals or trail.coupled for trail in jax.tree.leaves(called))
+    return meet or any(trail.rows for trail in jax.tree.leaves(called.state))
 
 
 def row_axes(fn: Callable[..., PyTree], shared: Sequence[Any], batch: Batch) -> list[set[int]]:
