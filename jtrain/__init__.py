@@ -1,6 +1,7 @@
 """Pure training transformations for JAX. One batch, any split: the same step."""
 
 from jtrain import checkpoint, plot
+from jtrain._src.autocast.api import autocast
 from jtrain._src.core.batch import Batch, Loss
 from jtrain._src.core.sharding import fsdp
 from jtrain._src.data.dataset import DistributedDataset
@@ -55,6 +56,7 @@ __all__ = [
     "accumulate",
     "accumulate_grads",
     "apply_updates",
+    "autocast",
     "batchnorm_apply",
     "batchnorm_init",
     "batchnorm_v1",

@@ -17,6 +17,7 @@ LAYERS = [
     "cpu",
     "targets",
     "microbatch",
+    "autocast",
     "trails",
     "sparse",
     "stats",

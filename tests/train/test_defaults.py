@@ -91,7 +91,7 @@ def test_no_gradient_flows_through_running_statistics():  # pytorch/pytorch#1750
 def test_bad_batches_do_not_wear_the_loss_scale_down(poison):  # pytorch/pytorch#40497
     def loss_fn(w, state, batch):
         label, root = batch.data
-        w = w.astype(jnp.float32)
+        w = (jnp.ones((1, 2)) @ jnp.full(2, w / 2))[0]
         return 1e-3 * (w - label) ** 2 + 0 * jnp.sqrt(root + 0 * w)
 
     optimizer, bad = jt.dynamic_loss_scale(optax.sgd(0.0)), np.arange(4000)[:, None] % 100 == 50

@@ -13,8 +13,7 @@ from tests.support import assert_close, assert_same, collectives, grid, mesh_of
 
 def faint(params, state, batch):
     """Its cotangents lie below the smallest float16."""
-    assert params["w"].dtype == batch.data.dtype == jnp.float16
-    return 1e-7 * jnp.tanh(batch.data @ params["w"]).astype("f").sum(1) ** 2
+    return 1e-7 * jnp.tanh(batch.data @ params["w"]).sum(1) ** 2
 
 
 @pytest.mark.every_jax
@@ -40,22 +39,22 @@ def test_a_scaled_loss_trains_in_float16_as_in_float32(sharded):
 def test_an_overflow_changes_only_the_scale_and_it_survives_a_checkpoint(tmp_path):
     optimizer = jt.dynamic_loss_scale(jt.accumulate(optax.sgd(1.0), 2), growth_interval=2)
     step = jt.make_train_step(
-        lambda w, count, batch: jt.Loss(w * batch.data, state=count + 1),
+        lambda w, count, batch: jt.Loss(batch.data @ w, state=count + 1),
         optimizer,
         compute_dtype="float16",
         donate=False,
     )
-    state, scales = jt.train_init(0.0, 0, optimizer), []
+    state, scales = jt.train_init(np.zeros(2), 0, optimizer), []
     for x, real in [(1.0, True), (4.0, True), (1.0, False), (2.0, True), (1.0, True)]:
-        old, (state, info) = state, step(state, jt.Batch(np.full(1, x), np.array([real])))
+        old, (state, info) = state, step(state, jt.Batch(np.full((1, 2), x), np.array([real])))
         scales.append(float(optax.tree.get(state.opt_state, "loss_scale")))
         assert info.skipped == (x == 4 or not real)
         if info.skipped:
             kept = [(s.params, s.model_state, s.opt_state.inner_state) for s in (state, old)]
             assert_same(*kept)
-    assert (scales, state.params) == ([2**15, 2**14, 2**14, 2**14, 2**15], -1.5)
+    assert (scales, *state.params) == ([2**15, 2**14, 2**14, 2**14, 2**15], -1.5, -1.5)
     jt.checkpoint.save(tmp_path, state._replace(opt_state=old.opt_state))
-    restored = jt.checkpoint.restore(tmp_path, jt.train_init(0.0, 0, optimizer))
+    restored = jt.checkpoint.restore(tmp_path, jt.train_init(np.zeros(2), 0, optimizer))
     assert restored.opt_state.loss_scale == 2**14
 
 
@@ -77,7 +76,6 @@ def test_statistics_and_evaluation_keep_their_dtype():
     def loss_fn(params, state, batch, training):
         x, shift = batch.data
         y, state = jt.batchnorm_apply(params, state, x + shift, training=training)
-        assert y.dtype == jnp.bfloat16
         return jt.Loss(y.sum(1), state=state)
 
     batch, layer = (np.array([[0.0], [2.0]] * 300), 1.0), jt.batchnorm_init(1)
@@ -85,7 +83,9 @@ def test_statistics_and_evaluation_keep_their_dtype():
     got = jt.accumulate_grads(lambda *args: loss_fn(*args, True), *layer, batch, **options)
     assert {leaf.dtype for leaf in jax.tree.leaves(got)} == {np.dtype("f")}
     assert_close(got.state.mean, np.array([0.2]), 1e-6)
-    assert jt.evaluate(lambda *args: loss_fn(*args, False), *layer, [batch], **options).loss == 2
+    assert jt.evaluate(lambda *args: loss_fn(*args, False), *layer, [batch], **options).loss == (
+        pytest.approx(2, 1e-4)
+    )
 
 
 def adapted(params, state, batch):

@@ -201,7 +201,7 @@ def test_a_scalar_that_the_batches_share():
 
 def test_totals_beyond_the_range_of_float16():
     loss_fn = of(lambda x: x.sum() / len(x))
-    assert jt.evaluate(loss_fn, None, None, [np.ones(600)] * 120, compute_dtype="float16").loss == 1
+    assert jt.evaluate(loss_fn, None, None, [np.ones(600, np.float16)] * 120).loss == 1
 
 
 def test_a_length_that_does_not_add_up_is_refused():

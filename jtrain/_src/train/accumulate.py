@@ -97,8 +97,7 @@ def accumulate_grads(
         the loss once more, on each piece alone.
       trainable: which parameters are trained: a tree of bools like `params`, a prefix of one, or a
         function from `params` to one. The gradient of any other is None.
-      compute_dtype: the dtype in which the loss gets the floats of `params` and `batch.data`, such
-        as `jnp.bfloat16`. Stored parameters, gradients, sums and states keep their own.
+      compute_dtype: the dtype of matrix products and convolutions, as in `autocast`.
 
     Returns:
       An `Accumulated`. If the batch has no weight at all, its loss and gradient are zero.

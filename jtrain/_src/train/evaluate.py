@@ -65,8 +65,7 @@ def evaluate(
       data_axes: the mesh's axis or axes that shard the examples. The default is the first.
       key: a PRNG key from which `batch.keys` are derived, by each example's position in all
         the batches. Without it, there are none.
-      compute_dtype: the dtype in which the loss gets the floats of `params` and `batch.data`, such
-        as `jnp.bfloat16`. Stored parameters, gradients, sums and states keep their own.
+      compute_dtype: the dtype of matrix products and convolutions, as in `autocast`.
 
     Returns:
       An `Evaluation`.
@@ -126,8 +125,7 @@ def predict(
       data_axes: the mesh's axis or axes that shard the examples. The default is the first.
       key: a PRNG key from which `batch.keys` are derived, by each example's position in all
         the batches. Without it, there are none.
-      compute_dtype: the dtype in which the loss gets the floats of `params` and `batch.data`, such
-        as `jnp.bfloat16`. Stored parameters, gradients, sums and states keep their own.
+      compute_dtype: the dtype of matrix products and convolutions, as in `autocast`.
 
     Returns:
       The same pytree, of NumPy arrays that join all batches. Every process gets all of it.
@@ -188,8 +186,7 @@ def recalibrate(
       data_axes: the mesh's axis or axes that shard the examples. The default is the first.
       key: a PRNG key from which `batch.keys` are derived, by each example's position in all
         the batches. Without it, there are none.
-      compute_dtype: the dtype in which the loss gets the floats of `params` and `batch.data`, such
-        as `jnp.bfloat16`. Stored parameters, gradients, sums and states keep their own.
+      compute_dtype: the dtype of matrix products and convolutions, as in `autocast`.
 
     Returns:
       The new model state. Frozen layers, layers that see no real element, and all other state stay

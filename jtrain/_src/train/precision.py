@@ -7,53 +7,20 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jtrain._src.core.batch import Batch, Loss
-from jtrain._src.core.tree import PyTree, dtype_of, find, instance_of, replace, widen
+from jtrain._src.autocast.api import autocast, float_dtype
+from jtrain._src.core.batch import Loss
+from jtrain._src.core.tree import find, replace, widen
 from jtrain._src.optim.loss_scale import LossScaleState, adjusted
-from jtrain._src.sparse.lookup import ListedRows
 from jtrain._src.train.call import LossFn
 from jtrain._src.train.objective import as_loss
 
 
 def checked_dtype(dtype: Any) -> Any:
-    try:
-        if dtype is None or jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
-            return None if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
-    except TypeError:
-        pass
-    raise TypeError(f"compute_dtype must be a float type, such as jnp.bfloat16, got {dtype!r}.")
+    return None if dtype is None else float_dtype(dtype, "compute_dtype")
 
 
 def computing_in(dtype: Any, fn: LossFn) -> LossFn:
-    """Returns `fn` with the real floats of its parameters and its data cast."""
-
-    def cast(leaf: Any) -> Any:
-        if isinstance(leaf, ListedRows):
-            return leaf.astype(dtype)
-        return jnp.asarray(leaf, dtype) if jnp.issubdtype(dtype_of(leaf), jnp.floating) else leaf
-
-    def narrow(params: PyTree, state: PyTree, batch: Batch, *extra: PyTree) -> Any:
-        low, data = jax.tree.map(cast, (params, batch.data), is_leaf=instance_of(ListedRows))
-        result = fn(low, state, batch._replace(data=data), *extra)
-        if not isinstance(result, Loss) or result.params is None:
-            return result
-        return result._replace(
-            params=jax.tree.map(kept, result.params, low, params, is_leaf=_is_none)
-        )
-
-    def kept(written: Any, low: Any, stored: Any) -> Any:
-        """An element that the loss did not change keeps the digits that it never saw."""
-        return (
-            None
-            if written is None
-            else jnp.where(written == low, stored, written.astype(stored.dtype))
-        )
-
-    return fn if dtype is None else narrow
-
-
-def _is_none(node: Any) -> bool:
-    return node is None
+    return fn if dtype is None else autocast(fn, dtype)
 
 
 def scale_of(opt_state: optax.OptState) -> jax.Array | None:

@@ -80,8 +80,7 @@ def make_train_step(
       trainable: which parameters are trained: a tree of bools like `params`, a prefix of one, or a
         function from `params` to one. The others get no gradient, and stay bit for bit. The
         default is what `train_init` was given, and the two must agree.
-      compute_dtype: the dtype in which the loss gets the floats of `params` and `batch.data`, such
-        as `jnp.bfloat16`. Stored parameters, gradients, sums and states keep their own.
+      compute_dtype: the dtype of matrix products and convolutions, as in `autocast`.
 
     Returns:
       `step(train_state, batch, *extra) -> (TrainState, StepInfo)`. The batch is a `Batch`, or a

@@ -1,0 +1,1 @@
+"""Narrow products in any function."""
