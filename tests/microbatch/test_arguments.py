@@ -24,7 +24,6 @@ def loss(w, x):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({}, ValueError, "Give micro_batches.* or memory"),
         ({"micro_batches": 0}, ValueError, "micro_batches"),
         ({"micro_batches": 2.5}, TypeError, "micro_batches"),
         ({"micro_batches": True}, TypeError, "micro_batches"),

@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jtrain._src.core.checks import check_arrays, check_int, check_mesh
 from jtrain._src.core.collectives import axis_names
+from jtrain._src.core.spaces import is_host
 from jtrain._src.core.tree import PyTree
 
 
@@ -96,6 +97,18 @@ def spec_of(leaf: Any, mesh: Any) -> PartitionSpec:
         free = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * np.ndim(leaf))
         return jax.typeof(leaf).sharding.spec if mesh.explicit_axes else free
     return leaf.sharding.spec if lies_on(leaf, mesh) else PartitionSpec()
+
+
+def device_bytes(x: Any, spec: PartitionSpec | None = None, mesh: Any = None) -> int:
+    """Returns the bytes of an array on each device, by its own sharding unless a spec is given."""
+    kind = jax.typeof(x)
+    if is_host(kind) or kind.dtype == jax.dtypes.float0:
+        return 0
+    if spec is None:
+        own = kind.sharding if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
+        spec, mesh = getattr(own, "spec", PartitionSpec()), getattr(own, "mesh", None)
+    names = axis_names(*(part for part in spec if part is not PartitionSpec.UNCONSTRAINED))
+    return kind.size * kind.dtype.itemsize // math.prod(mesh.shape[name] for name in names)
 
 
 def lies_on(leaf: Any, mesh: Any) -> bool:

@@ -16,7 +16,7 @@ from jtrain._src.core.jaxprs import expanded, hoisted
 from jtrain._src.core.sharding import data_axes_of
 from jtrain._src.core.tree import PyTree, named_leaves
 from jtrain._src.microbatch.compiler import on_mesh
-from jtrain._src.microbatch.plan import Decision, Plan, Request, decide
+from jtrain._src.microbatch.plan import Decision, Memory, Plan, Request, decide
 from jtrain._src.microbatch.primitive import call, waits_for_lowering
 from jtrain._src.microbatch.run import Devices
 from jtrain._src.targets import finding
@@ -30,12 +30,12 @@ def microbatch(
     fn: Callable[P, R],
     *,
     micro_batches: int | None = None,
-    memory: int | None = None,
+    memory: Memory = None,
     in_axes: PyTree = None,
     mesh: jax.sharding.Mesh | None = None,
     data_axes: Hashable | Sequence[Hashable] | None = None,
 ) -> "Microbatched[P, R]":
-    """Like `jax.jit(fn)`, but runs a piece of the batch at a time, in less memory.
+    """Like `jax.jit(fn)`, but runs a piece at a time, in less memory.
 
     The result is that of `fn`, up to rounding. `fn` is traced on the whole batch, and need not be a
     sum over examples. Where it couples them, as batch norm and in-batch negatives do, the pieces
@@ -43,13 +43,15 @@ def microbatch(
 
     Args:
       fn: any function that `jax.jit` can trace. Arguments that are not arrays are static.
-      micro_batches: the number of pieces, which need not divide the batch. Given alone, it asks for
-        the least memory that at most 2.5 times the work can buy.
+      micro_batches: the number of pieces, which need not divide the batch. Given alone, it cuts the
+        named axis and no other, for the least memory that at most 2.5 times the work can buy.
       memory: a budget in bytes for each device's temporaries. It asks for the least time that fits,
-        by XLA's own count. Under `jit`, that takes one more compilation. One of `micro_batches`
-        and `memory` must be given, and both may be.
+        by XLA's own count, and may cut any axis and compute values again. Under `jit`, that takes
+        one more compilation. "auto" is what the device can give, less the arguments and results.
+        It is the default unless `micro_batches` is given.
       in_axes: the axis to cut in each positional argument, or None, as for `jax.vmap`. The default
-        is axis 0 of every array in the last argument. The axes may differ in length.
+        is axis 0 of every array in the last argument. The axes may differ in length. With `memory`,
+        it says only where to look first and what a mesh shards, and need name no axis.
       mesh: the mesh over which the cut axis is sharded. Each device cuts its own block.
       data_axes: the mesh's axis or axes that shard it. The default is the first.
 
@@ -58,8 +60,8 @@ def microbatch(
       `Plan`.
 
     Raises:
-      ValueError: if neither a count nor a budget is given. At the call, if `in_axes` does not fit
-        the arguments, or if no plan fits the budget; the message then names the least that would.
+      ValueError: if an option is out of range. At the call, if `in_axes` does not fit the
+        arguments, or if no plan fits the budget; the message then names the least that would.
 
     Warns:
       UserWarning: at the call, if an operation that runs whole loses most of the saving, or if
@@ -80,19 +82,19 @@ def microbatch(
     if not callable(fn):
         raise TypeError(f"microbatch takes a function, got {fn!r}.")
     if micro_batches is None and memory is None:
-        raise ValueError(
-            "Give micro_batches, a count of pieces, or memory, a budget in bytes, or both."
-        )
+        memory = "auto"
     count = None if micro_batches is None else check_int("micro_batches", micro_batches)
     devices = Devices(mesh, data_axes_of(mesh, data_axes))
     return Microbatched(fn, in_axes, Request(count, check_budget(memory), devices))
 
 
-def check_budget(memory: Any) -> int | None:
-    if memory is None:
-        return None
+def check_budget(memory: Any) -> Memory:
+    if memory is None or (isinstance(memory, str) and memory == "auto"):
+        return memory
     if isinstance(memory, bool) or not isinstance(memory, numbers.Real):
-        raise TypeError(f"memory must be a number of bytes, such as 2 * 2**30, got {memory!r}.")
+        raise TypeError(
+            f'memory must be a number of bytes, such as 2 * 2**30, or "auto", got {memory!r}.'
+        )
     if not 1 <= float(memory) < np.inf:
         raise ValueError(f"memory must be a positive number of bytes, such as 2**30, got {memory}.")
     return int(float(memory))
@@ -186,6 +188,11 @@ class Microbatched(Generic[P, R]):
 
     def _axes(self, frame: _Frame, arrays: list[Any]) -> list[int | None]:
         axes = _axes(self._in_axes, frame.fill(arrays)[0])
+        if self._request.memory is None and all(axis is None for axis in axes):
+            raise ValueError(
+                "There is no axis to cut. Pass the batch, as arrays, in the last positional "
+                "argument, name its axes with in_axes, or give memory, which finds axes itself."
+            )
         return axes + [None] * (len(arrays) - len(axes))  # Keyword arguments are not cut.
 
     def _placed(self, frame: _Frame, arrays: list[Any]) -> Request:
@@ -255,9 +262,4 @@ def _axes(in_axes: PyTree, args: tuple[Any, ...]) -> list[int | None]:
         ) from None
     for (path, axis), part in zip(pairs[0], parts, strict=True):
         spread(path, axis, part)
-    if all(axis is None for axis in axes):
-        raise ValueError(
-            "There is no axis to cut. Pass the batch, as arrays, in the last positional argument, "
-            "or name its axes with in_axes."
-        )
     return axes

@@ -4,6 +4,7 @@ The estimate cannot know how XLA will order, fuse and copy. It proposes, and the
 """
 
 from jtrain._src.core.text import format_bytes
+from jtrain._src.microbatch.auto import Budget, way_out
 from jtrain._src.microbatch.compiler import Compiler
 from jtrain._src.microbatch.graph import flatten
 from jtrain._src.microbatch.outline import largest_held, outline
@@ -20,8 +21,9 @@ _WORTH_A_TRY = 1.25
 _DOUBT = 1.3
 
 
-def within(search: Tree, compiler: Compiler, count: int | None, memory: int) -> Choice:
+def within(search: Tree, compiler: Compiler, count: int | None, budget: Budget) -> Choice:
     """Returns the fastest choice that fits, or raises with the least budget that one would fit."""
+    memory = budget.nbytes
 
     def fitting(choice: Choice) -> Choice | None:
         if is_ample(search, choice, memory):
@@ -53,14 +55,17 @@ def within(search: Tree, compiler: Compiler, count: int | None, memory: int) -> 
             faster = search.fastest(count, memory, aim) if found.exact else None
             return (faster and fitting(faster)) or found
     leanest = min((_counted(search, compiler, c) for c in resorts), key=lambda c: c.needs)
-    raise ValueError(_refusal(search, leanest, count, memory))
+    raise ValueError(_refusal(search, leanest, count, budget))
 
 
-def _refusal(tree: Tree, leanest: Choice, count: int | None, memory: int) -> str:
-    fix = "more micro_batches or a larger budget" if count else "a larger budget"
+def _refusal(tree: Tree, leanest: Choice, count: int | None, budget: Budget) -> str:
+    memory, origin = budget
+    fix = "Give more micro_batches or a larger budget." if count else "Give a larger budget."
+    if origin:
+        fix = f"{origin} {'Leave micro_batches out.' if count else way_out(tree.named.target)}"
     lines = [
         f"Nothing fits memory={memory} ({format_bytes(memory)}). The least that would is "
-        f"memory={leanest.needs} ({format_bytes(leanest.needs)}). Give {fix}."
+        f"memory={leanest.needs} ({format_bytes(leanest.needs)}). {fix}"
     ]
     if held := largest_held(leanest, flatten(tree.named.jaxpr)):
         lines += ["The largest values that the leanest plan holds whole are:", *held]

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jtrain._src.core.spaces import memory_kind
+from jtrain._src.core.sharding import device_bytes
+from jtrain._src.core.spaces import is_host, memory_kind
 from jtrain._src.microbatch.cuts import typed_as
 from jtrain._src.microbatch.run import Devices
 from jtrain._src.microbatch.search import Choice
@@ -36,13 +37,36 @@ class Compiler:
         target: Target,
         args: Sequence[Any] | None = None,
     ) -> None:
-        self._jaxpr, self._devices = jaxpr, devices
+        self._jaxpr, self._axes, self._devices, self._target = jaxpr, axes, devices, target
         self._mesh = _mesh(jaxpr, devices, target)
         self._enclosed = any(mesh.manual_axes for mesh in _meshes(jaxpr, devices))
         self._args = args
         if args is None and self._mesh is not None:
             self._args = [self._stand_in(*pair) for pair in zip(jaxpr.in_avals, axes, strict=True)]
         self._jitted: dict[Any, Any] = {}
+
+    @property
+    def devices(self) -> Sequence[Any]:
+        """All the devices that the program runs on, as far as they are known."""
+        members = [] if self._mesh is None else list(self._mesh.devices.flat)
+        return max(members, self._target.devices, key=len)
+
+    def ends(self) -> tuple[int, int]:
+        """Returns the bytes of the arguments and of the results, on each device.
+
+        A result is taken to lie as an argument of its shape does, or else as the rows do.
+        """
+        kinds, devices = self._jaxpr.in_avals, self._devices
+        given = self._args or [jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in kinds]
+        sizes = list(map(device_bytes, given))
+        shares = {k.shape: n / _nbytes(k) for k, n in zip(kinds, sizes, strict=True) if n}
+        rows = {k.shape[a] for k, a in zip(kinds, self._axes, strict=True) if a is not None}
+
+        def share(shape: tuple[int, ...]) -> float:
+            return shares.get(shape, 1 / devices.size if rows.intersection(shape) else 1)
+
+        results = (kind for kind in self._jaxpr.out_avals if not is_host(kind))
+        return sum(sizes), int(sum(_nbytes(kind) * share(kind.shape) for kind in results))
 
     def jitted(self, choice: Choice) -> Any:
         """Returns the same function whenever it is asked, so that JAX compiles it once."""
@@ -103,6 +127,10 @@ def on_mesh(arrays: Sequence[Any], mesh: Any) -> list[Any]:
         return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, free))
 
     return list(arrays if mesh is None or mesh.explicit_axes else map(place, arrays))
+
+
+def _nbytes(aval: Any) -> int:
+    return aval.size * aval.dtype.itemsize
 
 
 def _meshes(jaxpr: Any, devices: Devices) -> list[Any]:

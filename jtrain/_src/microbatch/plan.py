@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 
@@ -12,6 +13,7 @@ from jtrain._src.core.garbage import collected_afterwards
 from jtrain._src.core.jaxprs import for_platform
 from jtrain._src.core.text import format_bytes
 from jtrain._src.cpu.convolutions import with_fast_convolutions
+from jtrain._src.microbatch.auto import Budget, automatic
 from jtrain._src.microbatch.budget import exceeds_whole, is_ample, within
 from jtrain._src.microbatch.compiler import Compiler
 from jtrain._src.microbatch.graph import Op
@@ -21,20 +23,24 @@ from jtrain._src.microbatch.search import Choice, Search
 from jtrain._src.microbatch.tree import Room, Tree
 from jtrain._src.targets.target import Target
 
+Memory: TypeAlias = int | Literal["auto"] | None
+
 
 class Request(NamedTuple):
     """The arguments of `microbatch` that choose the cost.
 
     A caller may add bytes that it `held` itself, and stay `quiet` about losses below so many. One
-    that has traced the arguments names the `target` that they lay on, for `plan` to go by.
+    that has traced the arguments names the `target` that they lay on, for `plan` to go by. One
+    that keeps more on each device than the function's arguments says how many bytes are `resident`.
     """
 
     micro_batches: int | None
-    memory: int | None
+    memory: Memory
     devices: Devices
     held: int = 0
-    quiet: int = 0
+    quiet: float = 0
     target: Target | None = None
+    resident: int | None = None
 
 
 @jax.tree_util.register_static
@@ -111,17 +117,19 @@ def decide(
     compiler = Compiler(jaxpr, axes, devices, target, args)
     cuttable = for_platform(jaxpr, target.platform if target.certain else None)
     searching = functools.partial(Search, cuttable, axes, target, devices.piece(1), request.held)
+    budget = _budget(request, compiler, target)
     with collected_afterwards():  # Collecting on the way would double the time.
         search = searching()
-        if memory is None:
+        if budget is None:
             wanted = search.counted(count or 1)
+        elif count in (None, 1) and is_ample(search, search.whole, budget.nbytes):
+            # Nothing need be saved, so it gets the very program that no budget would give it.
+            free = request._replace(micro_batches=1, memory=None, quiet=math.inf)
+            return _noting(budget, decide(traced, axes, free, target, args))
         else:
-            wanted = within(Tree(search, Room(devices.mesh), {}), compiler, count, memory)
+            wanted = within(Tree(search, Room(devices.mesh), {}), compiler, count, budget)
         in_vain = exceeds_whole(search, compiler, wanted)
     choice = search.whole if in_vain else wanted
-    if memory is not None and choice is search.whole and is_ample(search, choice, memory):
-        jaxpr = _adapted(traced, target, lean=False)
-        compiler = Compiler(jaxpr, axes, devices, target, args)
     uncut = sorted(
         wanted.schedule.program.uncut if wanted.schedule else [], key=_bytes, reverse=True
     )
@@ -145,7 +153,21 @@ def decide(
     if memory is None and max(search.peak, wanted.memory - request.held) > request.quiet:
         _warn_of_loss(plan, request, in_vain)
     run = functools.partial(choice.execute, jaxpr, devices)
-    return Decision(plan, run, compiler.jitted(choice))
+    return _noting(budget, Decision(plan, run, compiler.jitted(choice)))
+
+
+def _budget(request: Request, compiler: Compiler, target: Target) -> Budget | None:
+    if request.memory == "auto":
+        return automatic(compiler, target, request.held, request.resident)
+    return None if request.memory is None else Budget(request.memory)
+
+
+def _noting(budget: Budget | None, decision: Decision) -> Decision:
+    """Ends a plan with where its budget came from, if the user did not name it."""
+    if budget is None or not budget.origin:
+        return decision
+    notes = *decision.plan._notes, budget.origin
+    return decision._replace(plan=dataclasses.replace(decision.plan, _notes=notes))
 
 
 def _adapted(jaxpr: Any, target: Target, *, lean: bool) -> Any:

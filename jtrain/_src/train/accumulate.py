@@ -15,6 +15,7 @@ from jtrain._src.core.intake import for_device
 from jtrain._src.core.programs import Traced
 from jtrain._src.core.spaces import on_device
 from jtrain._src.core.tree import PyTree, cast_like, divide, is_float, named_leaves, widen
+from jtrain._src.microbatch.plan import Memory
 from jtrain._src.sparse.stale import check_settled
 from jtrain._src.stats import grad_norm
 from jtrain._src.train import model_state, pieces
@@ -58,7 +59,7 @@ def accumulate_grads(
     batch: Batch | PyTree,
     *extra: PyTree,
     micro_batches: int = 1,
-    memory: int | None = None,
+    memory: Memory = None,
     axis_name: AxisName = None,
     norm_over: str | int | None = None,
     key: jax.Array | None = None,
@@ -81,8 +82,9 @@ def accumulate_grads(
       batch: a `Batch`, or a pytree of arrays with the examples first.
       *extra: pytrees of arrays that are passed on after the batch, and are not cut.
       micro_batches: how many pieces each device cuts its examples into. It need not divide them.
-      memory: a budget in bytes for each device's temporaries, the gradient included. It chooses
-        `micro_batches`, unless that is more than one.
+      memory: a budget in bytes for each device's temporaries, the gradient included, or "auto" for
+        what the device can give. It chooses `micro_batches`, unless that is more than one, and may
+        also cut inside an example and compute values again.
       axis_name: under your own `pmap`, `shard_map` or `vmap`, the axis whose devices hold the batch
         between them, in order. The loss then sees its device's share, and every device gets the
         result for the whole batch. Floats in the state are averaged by the devices' real examples.

@@ -15,6 +15,7 @@ from jtrain._src.core.batch import Batch, batch_size
 from jtrain._src.core.checks import check_alike
 from jtrain._src.core.host import to_host
 from jtrain._src.core.tree import PyTree, named_leaves, replace
+from jtrain._src.microbatch.plan import Memory
 from jtrain._src.nn.batchnorm import BatchNormState, advance
 from jtrain._src.nn.moments import pool
 from jtrain._src.nn.scope import Scope, Seen
@@ -35,7 +36,7 @@ def evaluate(
     batches: Iterable[Batch | PyTree],
     *extra: PyTree,
     micro_batches: int = 1,
-    memory: int | None = None,
+    memory: Memory = None,
     mesh: Mesh | None = None,
     data_axes: Hashable | Sequence[Hashable] | None = None,
     key: jax.Array | None = None,
@@ -59,8 +60,8 @@ def evaluate(
       batches: an iterable of `Batch`es, or of pytrees of arrays with the examples first.
       *extra: pytrees of arrays that are passed on after the batch, and are not cut.
       micro_batches: how many pieces each device cuts its examples into. It need not divide them.
-      memory: a budget in bytes for each device's temporaries. It chooses `micro_batches`, unless
-        that is more than one.
+      memory: a budget in bytes for each device's temporaries, or "auto" for what the device can
+        give. It chooses `micro_batches`, unless that is more than one, and may cut inside examples.
       mesh: the devices to spread each batch over.
       data_axes: the mesh's axis or axes that shard the examples. The default is the first.
       key: a PRNG key from which `batch.keys` are derived, by each example's position in all
@@ -103,7 +104,7 @@ def predict(
     batches: Iterable[Batch | PyTree],
     *extra: PyTree,
     micro_batches: int = 1,
-    memory: int | None = None,
+    memory: Memory = None,
     mesh: Mesh | None = None,
     data_axes: Hashable | Sequence[Hashable] | None = None,
     key: jax.Array | None = None,
@@ -119,8 +120,8 @@ def predict(
       batches: an iterable of `Batch`es, or of pytrees of arrays with the examples first.
       *extra: pytrees of arrays that are passed on after the batch, and are not cut.
       micro_batches: how many pieces each device cuts its examples into. It need not divide them.
-      memory: a budget in bytes for each device's temporaries. It chooses `micro_batches`, unless
-        that is more than one.
+      memory: a budget in bytes for each device's temporaries, or "auto" for what the device can
+        give. It chooses `micro_batches`, unless that is more than one, and may cut inside examples.
       mesh: the devices to spread each batch over.
       data_axes: the mesh's axis or axes that shard the examples. The default is the first.
       key: a PRNG key from which `batch.keys` are derived, by each example's position in all
@@ -164,7 +165,7 @@ def recalibrate(
     batches: Iterable[Batch | PyTree],
     *extra: PyTree,
     micro_batches: int = 1,
-    memory: int | None = None,
+    memory: Memory = None,
     mesh: Mesh | None = None,
     data_axes: Hashable | Sequence[Hashable] | None = None,
     key: jax.Array | None = None,
@@ -180,8 +181,8 @@ def recalibrate(
       batches: an iterable of `Batch`es, or of pytrees of arrays with the examples first.
       *extra: pytrees of arrays that are passed on after the batch, and are not cut.
       micro_batches: how many pieces each device cuts its examples into. It need not divide them.
-      memory: a budget in bytes for each device's temporaries. It chooses `micro_batches`, unless
-        that is more than one.
+      memory: a budget in bytes for each device's temporaries, or "auto" for what the device can
+        give. It chooses `micro_batches`, unless that is more than one, and may cut inside examples.
       mesh: the devices to spread each batch over.
       data_axes: the mesh's axis or axes that shard the examples. The default is the first.
       key: a PRNG key from which `batch.keys` are derived, by each example's position in all

@@ -11,7 +11,7 @@ from jtrain._src.core.checks import check_int
 from jtrain._src.core.collectives import AxisName, alone, axis_names
 from jtrain._src.core.sharding import data_axes_of, restricted
 from jtrain._src.microbatch.api import Microbatched, check_budget
-from jtrain._src.microbatch.plan import Request
+from jtrain._src.microbatch.plan import Memory, Request
 from jtrain._src.microbatch.run import Devices
 from jtrain._src.targets.target import Target
 
@@ -22,11 +22,12 @@ class Split(NamedTuple):
     """The arguments that choose the cost. `axis` names the devices of the user's own `pmap`."""
 
     micro_batches: int = 1
-    memory: int | None = None
+    memory: Memory = None
     norm_over: str | int = "batch"
     devices: Devices = Devices()
     axis: tuple[Hashable, ...] = ()
     target: Target | None = None  # For `plan`, which cannot see where traced arguments lie.
+    resident: int | None = None  # The bytes that a step keeps on each device, for "auto".
 
     @property
     def group(self) -> int | None:
@@ -44,7 +45,7 @@ class Split(NamedTuple):
         count = None if self.memory and self.micro_batches == 1 else self.micro_batches
         layout, kinds = self.devices.layout, map(jax.typeof, jax.tree.leaves(results))
         held = sum(x.size * x.dtype.itemsize // layout.ways(layout.parts(x.shape)) for x in kinds)
-        request = Request(count, self.memory, self.devices, held, 2**22, self.target)
+        request = Request(count, self.memory, self.devices, held, 2**22, self.target, self.resident)
         return Microbatched(fn, None, request)
 
 

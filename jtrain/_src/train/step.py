@@ -1,6 +1,7 @@
 """The compiled training step."""
 
 import collections
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -12,9 +13,10 @@ from jax.typing import DTypeLike
 from jtrain._src.core.batch import Batch, as_batch
 from jtrain._src.core.checks import check_alive, check_arrays, check_flags
 from jtrain._src.core.intake import for_device
+from jtrain._src.core.sharding import device_bytes
 from jtrain._src.core.spaces import is_host
 from jtrain._src.core.tree import PyTree, named_leaves
-from jtrain._src.microbatch.plan import Plan
+from jtrain._src.microbatch.plan import Memory, Plan
 from jtrain._src.sparse.stale import mark_unsettled
 from jtrain._src.stats import grad_stats, leaf_stats
 from jtrain._src.targets import finding
@@ -36,7 +38,7 @@ def make_train_step(
     optimizer: optax.GradientTransformation,
     *,
     micro_batches: int = 1,
-    memory: int | None = None,
+    memory: Memory = None,
     mesh: Mesh | None = None,
     data_axes: Hashable | Sequence[Hashable] | None = None,
     norm_over: str | int | None = None,
@@ -61,8 +63,10 @@ def make_train_step(
         `weight`, `grad`, `value_fn`, `obj_fn` and `grad_fn`. If the parameters are
         `optax.LookaheadParams`, the loss gets the fast ones.
       micro_batches: how many pieces each device cuts its examples into. It need not divide them.
-      memory: a budget in bytes for each device's temporaries, the gradient included. It chooses
-        `micro_batches`, unless that is more than one.
+      memory: a budget in bytes for each device's temporaries, the gradient included, or "auto" for
+        what the device can give beside the state and the optimizer's work. It chooses
+        `micro_batches`, unless that is more than one, and may also cut inside an example and
+        compute values again.
       mesh: the devices to spread the batch over. Their number need not divide it. Leaves of the
         state that are sharded over the mesh stay so.
       data_axes: the mesh's axis or axes that shard the examples. The default is the first.
@@ -168,9 +172,10 @@ class TrainStep:
         state, batch, extra = self._arguments(train_state, batch, extra)
         target = finding.of_arrays(jax.tree.leaves((state, batch, extra)), self._split.devices.mesh)
         split = self._split.holding(_weights(state, extra))._replace(target=target)
+        specs = specs_of((state, extra), self._split.devices.mesh)
 
         def traced(state: TrainState, batch: Batch, extra: Any) -> Plan:
-            placed = located(split, batch, _weights(state, extra))
+            placed = self._located(split, specs, state, batch, extra)
             return on_devices(self._recipe.plan, placed, state, batch, extra)
 
         return jax.eval_shape(traced, state, batch, extra)
@@ -189,13 +194,24 @@ class TrainStep:
         split = self._split.holding(_weights(state, extra))
 
         def train_step(state: TrainState, batch: Batch, extra: Any) -> tuple[TrainState, StepInfo]:
-            placed = located(split, batch, _weights(state, extra))
+            placed = self._located(split, specs, state, batch, extra)
             own = specs[0] if mesh else specs_of(state, placed.devices.mesh)
             return on_devices(self._step, placed, state, batch, extra, specs=(own, PartitionSpec()))
 
         shardings = shardings_of((specs[0], PartitionSpec()), mesh, (state, 0)) if mesh else None
         program = jax.jit(train_step, out_shardings=shardings, donate_argnums=(0,) * self._donate)
         return self._programs.setdefault(key, program)
+
+    def _located(
+        self, split: Split, specs: Any, state: TrainState, batch: Batch, extra: Any
+    ) -> Split:
+        """Completes a split with the traced arguments' mesh, and their bytes on each device."""
+        mesh, placed = split.devices.mesh, located(split, batch, _weights(state, extra))
+        count = functools.partial(device_bytes, mesh=mesh)
+        kept, others = jax.tree.map(count, (state, extra), *[specs] * bool(mesh))
+        rows = sum(device_bytes(x, PartitionSpec()) for x in jax.tree.leaves(batch))
+        sizes = jax.tree.leaves((kept, others, () if self._donate else kept))
+        return placed._replace(resident=sum(sizes) + rows // placed.devices.size)
 
     def _step(self, split: Split, state: TrainState, batch: Batch, extra: Any) -> Any:
         self._lazy_tables.update(self._recipe.lazy_tables(state, batch))
