@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jtrain._src.core.checks import check_mask
-from jtrain.integrations._norm import Running, normalise
+from jtrain._src.nn.masked import Running, normalise
 
 
 def apply_norm(

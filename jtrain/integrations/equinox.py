@@ -13,10 +13,10 @@ from jtrain._src.core.collectives import axis_index, axis_names, axis_size
 from jtrain._src.core.extras import need
 from jtrain._src.core.tree import PyTree, instance_of, widen
 from jtrain._src.nn.batchnorm import BatchNormState, batchnorm_init
+from jtrain._src.nn.masked import Running, normalise, with_mask, without_mask
 from jtrain._src.nn.scope import ScopedState
 from jtrain._src.train.call import LossFn
 from jtrain._src.train.objective import as_loss
-from jtrain.integrations._norm import Running, normalise, with_mask, without_mask
 
 if TYPE_CHECKING:
     import equinox as eqx

@@ -11,11 +11,11 @@ from jtrain._src.core.batch import Batch, Loss
 from jtrain._src.core.extras import need
 from jtrain._src.core.tree import PyTree, replace
 from jtrain._src.nn.batchnorm import BatchNormState
+from jtrain._src.nn.masked import Running, with_mask
 from jtrain._src.nn.scope import ScopedState
 from jtrain._src.train.call import LossFn
 from jtrain._src.train.objective import as_loss
 from jtrain.integrations._flax import apply_norm, channel_axis
-from jtrain.integrations._norm import Running, with_mask
 
 if TYPE_CHECKING:
     from flax import errors

@@ -11,10 +11,11 @@ from jtrain._src.core.batch import Batch, Loss
 from jtrain._src.core.extras import need
 from jtrain._src.core.tree import PyTree
 from jtrain._src.nn.batchnorm import BatchNormState
+from jtrain._src.nn.masked import Running, with_mask, without_mask
+from jtrain._src.nn.variables import ScopedLayer, put_together, taken_apart, values_of, within
 from jtrain._src.train.call import LossFn
 from jtrain._src.train.objective import as_loss
 from jtrain.integrations._flax import apply_norm
-from jtrain.integrations._norm import Running, with_mask, without_mask
 
 if TYPE_CHECKING:
     from flax import nnx
@@ -25,7 +26,7 @@ __all__ = ["BatchNorm", "merge", "split"]
 M = TypeVar("M", bound="nnx.Module")
 
 
-class BatchNorm(nnx.BatchNorm):
+class BatchNorm(nnx.BatchNorm, ScopedLayer):
     """`nnx.BatchNorm`, with its arguments and variables, that follows the step's `norm_over`.
 
     Masked examples stay out of its statistics without being passed. Its variance never cancels,
@@ -40,7 +41,10 @@ class BatchNorm(nnx.BatchNorm):
             raise ValueError("Give use_running_average to BatchNorm, or to its call.")
         scale, bias = (None if p is None else p[...] for p in (self.scale, self.bias))
         handed = getattr(self, "running", None)
-        running = Running(_statistics(self)) if handed is None else handed.get_value()
+        if handed is None:
+            running = Running(BatchNormState(self.mean[...], self.var[...]))
+        else:
+            running = handed.get_value()
         y, running = apply_norm(self, x, (scale, bias), running, frozen, mask, self.axis_name)
         if frozen:
             return y
@@ -86,7 +90,7 @@ def split(
         model = nnx.merge(graph, params, with_mask(state, batch.mask), copy=True)
         with _following(model, batch.keys):
             result = as_loss(loss(model, batch, *extra))
-        new_params, new_state = map(_within, _values(model, wrt), (params, state))
+        new_params, new_state = map(within, values_of(model, wrt, ...), (params, state))
         written = jax.tree.map(lambda new, old: None if new is old else new, new_params, params)
         return result._replace(state=without_mask(new_state), params=written)
 
@@ -111,50 +115,16 @@ def merge(model: M, params: PyTree, state: PyTree, *, wrt: Any = nnx.Param) -> M
       >>> merge(model, params, state).kernel.shape
       (3, 1)
     """
-    model = nnx.merge(_parts(model, wrt)[0], *jax.tree.map(jnp.copy, (params, state)), copy=True)
-    for layer in _norms(model):
-        mean, var = layer.running.get_value()
-        layer.mean, layer.var = nnx.BatchStat(mean), nnx.BatchStat(var)
-        del layer.running
-    return model
+    return put_together(_parts(model, wrt)[0], *jax.tree.map(jnp.copy, (params, state)))
 
 
 def _parts(model: M, wrt: Any) -> tuple[Any, PyTree, PyTree]:
-    """Splits a copy in which each batch norm holds its statistics as one `BatchNormState`."""
     if not isinstance(model, nnx.Module):
         raise TypeError(
             f"model must be an nnx.Module, got {type(model).__name__}. For other modules, use "
             "jtrain.integrations.linen or jtrain.integrations.equinox."
         )
-    model = nnx.clone(model)
-    nnx.pop(model, nnx.Intermediate)
-    for layer in _norms(model):
-        layer.running = nnx.BatchStat(_statistics(layer))
-        del layer.mean, layer.var
-    return nnx.graphdef(model), *_values(model, wrt)
-
-
-def _values(model: Any, wrt: Any) -> tuple[PyTree, PyTree]:
-    """Returns what the variables store. Their hooks run when the model reads them."""
-
-    def stored(leaf: Any) -> Any:
-        return leaf.get_raw_value() if isinstance(leaf, nnx.Variable) else leaf
-
-    params, state = nnx.state(model, wrt, ...)
-    return nnx.to_pure_dict(params, stored), nnx.to_pure_dict(state, stored)
-
-
-def _within(new: Any, old: Any) -> Any:
-    """Leaves out the variables that the loss added, as `sow` does."""
-    return {key: _within(new[key], old[key]) for key in old} if isinstance(old, dict) else new
-
-
-def _norms(model: Any) -> list[Any]:
-    return [layer for _, layer in nnx.iter_modules(model) if isinstance(layer, BatchNorm)]
-
-
-def _statistics(layer: BatchNorm) -> BatchNormState:
-    return BatchNormState(layer.mean[...], layer.var[...])
+    return taken_apart(model, wrt, ...)
 
 
 @contextlib.contextmanager

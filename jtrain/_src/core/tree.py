@@ -1,6 +1,6 @@
 """Helpers for pytrees and their dtypes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -100,6 +100,16 @@ def replace(tree: PyTree, kind: type[T], fn: Callable[[str, T], Any], root: str 
         return fn(root + jax.tree_util.keystr(path), node) if isinstance(node, kind) else node
 
     return jax.tree.map_with_path(visit, tree, is_leaf=instance_of(kind))
+
+
+def overwritten(tree: PyTree, new: dict[str, Any]) -> PyTree:
+    """Replaces some leaves, by the names that `named_leaves` gives them without a root."""
+    return jax.tree.map_with_path(lambda path, x: new.get(jax.tree_util.keystr(path), x), tree)
+
+
+def picked(tree: PyTree, names: Container[str]) -> dict[str, Any]:
+    """Returns the leaves with these names, as `overwritten` takes them."""
+    return {name: leaf for name, leaf in named_leaves(tree, "") if name in names}
 
 
 def structure_of(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> Any:

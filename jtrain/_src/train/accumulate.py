@@ -11,22 +11,21 @@ from jax.typing import DTypeLike
 from jtrain._src.core.batch import Batch, PaddingError, as_batch
 from jtrain._src.core.checks import check_arrays, check_flags, check_key
 from jtrain._src.core.collectives import AxisName, psum
-from jtrain._src.core.intake import for_device
 from jtrain._src.core.programs import Traced
 from jtrain._src.core.spaces import on_device
-from jtrain._src.core.tree import PyTree, cast_like, divide, is_float, named_leaves, widen
+from jtrain._src.core.tree import PyTree, cast_like, divide, is_float, overwritten, widen
 from jtrain._src.microbatch.plan import Memory
 from jtrain._src.sparse.stale import check_settled
 from jtrain._src.stats import grad_norm
 from jtrain._src.train import model_state, pieces
-from jtrain._src.train.call import LossFn, bound, floats_of, gradient, with_floats
+from jtrain._src.train.call import LossFn, floats_of, gradient, with_floats
 from jtrain._src.train.devices import specs_of
+from jtrain._src.train.extra import Bound, checked_extra, write_back
 from jtrain._src.train.frozen import rejoined, thawed
 from jtrain._src.train.pieces import Totals
-from jtrain._src.train.precision import checked_dtype, computing_in
+from jtrain._src.train.precision import checked_dtype
 from jtrain._src.train.split import Split, checked_split, located, on_devices
 from jtrain._src.train.whole import keyed, whole
-from jtrain._src.train.written import overwritten
 
 
 class Accumulated(NamedTuple):
@@ -80,7 +79,7 @@ def accumulate_grads(
       params: the pytree to differentiate.
       state: the model state, or None.
       batch: a `Batch`, or a pytree of arrays with the examples first.
-      *extra: pytrees of arrays that are passed on after the batch, and are not cut.
+      *extra: arrays or modules, passed on uncut after the batch. NNX modules are updated in place.
       micro_batches: how many pieces each device cuts its examples into. It need not divide them.
       memory: a budget in bytes for each device's temporaries, the gradient included, or "auto" for
         what the device can give. It chooses `micro_batches`, unless that is more than one, and may
@@ -120,36 +119,39 @@ def accumulate_grads(
       - McCandlish et al., An Empirical Model of Large-Batch Training, 2018, for the noise scale.
     """
     batch, split = as_batch(batch), checked_split(micro_batches, memory, norm_over, axis=axis_name)
-    extra = for_device(extra, "extra")
-    check_arrays(params=params, state=state, extra=extra)
+    check_arrays(params=params, state=state)
     check_settled(params, "params")
     check_key(key)
     check_flags(noise_scale=noise_scale)
     trained, dtype = thawed(trainable, params), checked_dtype(compute_dtype)
     frozen = jax.tree.map(lambda x, own: x if own is None else None, params, trained)
     fixed = loss_fn, split, dtype, bool(noise_scale)
-    args = trained, state, batch, (key, extra, frozen)
-    result = Traced(functools.partial(_placed, *fixed), *args)(*args)
+    args = trained, state, batch, (key, checked_extra(extra), frozen)
+    result, moved = Traced(functools.partial(_placed, *fixed), *args)(*args)
+    write_back(extra, moved)
     return result._replace(params=overwritten(params, result.params) if result.params else None)
 
 
 def _placed(
     loss_fn: LossFn, split: Split, dtype: Any, noise: bool, params: Any, state: Any, *args: Any
-) -> Accumulated:
-    def local(split: Split, params: Any, state: Any, batch: Batch, rest: Any) -> Accumulated:
+) -> tuple[Accumulated, dict[str, jax.Array]]:
+    def local(split: Split, params: Any, state: Any, batch: Batch, rest: Any) -> Any:
         key, extra, frozen = rest
-        model = computing_in(dtype, bound(loss_fn, extra))
+        bound = Bound(loss_fn, extra, dtype)
 
         def of_trained(params: PyTree, *args: Any) -> Any:
-            return model(rejoined(params, frozen), *args)
+            return bound.loss_fn(rejoined(params, frozen), *args)
 
-        return accumulate(of_trained, split, params, state, keyed(batch, key, split), noise)
+        joined = bound.joined(state)
+        result = accumulate(of_trained, split, params, joined, keyed(batch, key, split), noise)
+        state, moved = bound.parted(overwritten(joined, result.state))
+        return result._replace(state=state), moved
 
     automatic = split.micro_batches > 1 or split.memory is not None
     placed = located(split, args[0], (params, args[1]), automatic)
     grads, new = (specs_of(tree, placed.devices.mesh) for tree in (params, state))
     specs = Accumulated._make([PartitionSpec()] * 7)._replace(grads=grads, state=new)
-    return on_devices(local, placed, params, state, *args, specs=specs)
+    return on_devices(local, placed, params, state, *args, specs=(specs, PartitionSpec()))
 
 
 def accumulate(
@@ -157,7 +159,7 @@ def accumulate(
 ) -> Accumulated:
     """`accumulate_grads`, for checked arguments and a batch with its keys.
 
-    The result's `params` are only those that were written to, by name.
+    The result's `params` and `state` are only the leaves that were written to, by name.
     """
 
     def piecewise(split: Split, shared: Any, batch: Batch) -> Accumulated:
@@ -177,7 +179,8 @@ def accumulate(
     if split.shows_pieces:
         return apart
     fn, args = whole_gradient(loss_fn, split, params, state, batch)
-    result = _means(Totals(*fn(*args)), split, params, state)
+    grads, outcome = fn(*args)
+    result = _means(Totals(grads, outcome.sums, outcome.written), split, params, state)
     return result._replace(noise_scale=apart and apart.noise_scale)
 
 
@@ -191,20 +194,18 @@ def whole_gradient(
 
 def _means(totals: Totals, split: Split, params: PyTree, old: PyTree) -> Accumulated:
     """Sums over the user's own devices, in one all-reduce, and divides once."""
-    grads, sums, (_, state, _, changed, written), spread = totals
-    before = {name: leaf for name, leaf in named_leaves(params, "") if name in written}
-    moved = (model_state.only(changed, old), before), (model_state.only(changed, state), written)
-    change = model_state.change(*moved, sums.examples) if split.axis else None
+    grads, sums, written, spread = totals
+    before = written.taken_from(params, old)
+    change = model_state.change(before, written, sums.examples) if split.axis else None
     grads, sums, change, spread = psum(
         (list(map(widen, on_device(grads))), sums, change, spread), split.axis
     )
     if split.axis:
-        state, written = model_state.averaged(*moved, change, sums.examples, split.axis)
-        state = rejoined(state, old)
+        written = model_state.averaged(before, written, change, sums.examples, split.axis)
     divisor = sums.weight * sums.seed
     means = [divide(total, divisor) for total in grads]
     zeros = jax.tree.map(lambda leaf: leaf if is_float(leaf) else jnp.zeros_like(leaf), params)
     noise = None if spread is None else pieces.noise_scale(spread, grad_norm(means), sums)
     loss, weight, metrics = sums.means()
     grads = with_floats(zeros, cast_like(means, floats_of(params)))
-    return Accumulated(grads, loss, weight, state, metrics, noise, written)
+    return Accumulated(grads, loss, weight, written.state, metrics, noise, written.params)

@@ -14,6 +14,7 @@ from jtrain._src.core.tree import (
     find,
     is_float,
     named_leaves,
+    overwritten,
     replace,
     select,
     structure_of,
@@ -22,30 +23,35 @@ from jtrain._src.nn.batchnorm import BatchNormState
 from jtrain._src.nn.scope import Scope, ScopedState, Seen
 from jtrain._src.train.masking import check_masked, needs_mask, row_axes
 from jtrain._src.train.objective import Sums, add_up, as_loss, may_have_rows
-from jtrain._src.train.written import by_name, really_written
+from jtrain._src.train.written import Written, by_name, really_written
 
 LossFn: TypeAlias = Callable[..., Any]
 # flax's collection of variables whose gradient is their next value, such as the scales of fp8.
-_CARRIED = "_overwrite_with_gradient"
+_CARRIED = "['_overwrite_with_gradient']"
 
 
 class Called(NamedTuple):
     """One call of a loss.
 
     Attributes:
-      loss: its values, weights and metrics, or None once they have been summed.
+      loss: its values, weights and metrics.
       state: the new model state.
       seen: in a partial scope, the calls of each batch norm, by name.
-      changed: for each leaf of the state, None if the loss returned it untouched, and else `()`.
-        That holds no arrays, so it is still known outside of `jit` and `scan`.
-      written: the parameters that it wrote to, by name.
+      params: the parameters that it handed back, by name.
     """
 
     loss: Loss
     state: PyTree
     seen: dict[str, tuple[Seen, ...]]
-    changed: list[tuple[()] | None]
-    written: dict[str, jax.Array]
+    params: dict[str, jax.Array]
+
+
+class Outcome(NamedTuple):
+    """What is kept of a call: its sums, the leaves that it changed, and `Called.seen`."""
+
+    sums: Sums
+    written: Written
+    seen: dict[str, tuple[Seen, ...]]
 
 
 class Model:
@@ -67,9 +73,9 @@ class Model:
         if scope.masked or scope.group:
             probe = jax.jit(functools.partial(_call, loss_fn, scope._replace(ungrouped=True)))
         self.rowed = _rowed_metrics(probe, shapes.loss, (params, state), batch)
-        self._written = shapes.written and really_written(
-            lambda *args: self.call(*args).written, params, state, batch
-        )
+        self._written = Written({}, {})
+        if not scope.evaluating and jax.tree.leaves((shapes.params, state)):
+            self._written = really_written(self._handed_back, params, state, batch)
         # Where rows never meet, a mask can only empty them, and a mean over nothing is NaN.
         self._hides_mask = scope.masked and not needs_mask(probe, (params, state), batch)
         if scope.masked:
@@ -77,57 +83,41 @@ class Model:
             copies = not (scope.axis or scope.partial)
             check_masked(functools.partial(self._summed, probe), (params, state), batch, copies)
 
-    def __call__(self, params: PyTree, state: PyTree, batch: Batch) -> tuple[Sums, Called]:
-        """Returns the sums of the loss and its metrics, and the rest of the call."""
+    def __call__(self, params: PyTree, state: PyTree, batch: Batch) -> Outcome:
         return self._summed(self.call, params, state, batch)
 
-    def _summed(
-        self, call: Any, params: PyTree, state: PyTree, batch: Batch
-    ) -> tuple[Sums, Called]:
+    def _handed_back(self, params: PyTree, state: PyTree, batch: Batch) -> Written:
+        called = self.call(params, state, batch)
+        return Written(called.params, dict(named_leaves(called.state, "")))
+
+    def _summed(self, call: Any, params: PyTree, state: PyTree, batch: Batch) -> Outcome:
         mask: Any = batch.mask
         shown = batch._replace(mask=jnp.ones_like(mask)) if self._hides_mask else batch
         called = call(params, state, shown)
-        if not self._scope.evaluating and jax.tree.leaves(state):
-            called = called._replace(state=select(mask.any(), called.state, state))
-        written = {name: called.written[name] for name in self._written}
-        sums = add_up(called.loss, batch, self._scope, self.rowed)
-        return sums, called._replace(loss=None, written=written)
+        new = self._written.taken_from(overwritten(params, called.params), called.state)
+        written = select(mask.any(), new, new.taken_from(params, state))
+        return Outcome(add_up(called.loss, batch, self._scope, self.rowed), written, called.seen)
 
 
 def gradient(
     loss_fn: LossFn, scope: Scope, params: PyTree, state: PyTree, batch: Batch
-) -> tuple[list[jax.Array], Sums, Called]:
+) -> tuple[list[jax.Array], Outcome]:
     """Returns the gradient of `sums.loss * sums.seed` for each leaf of floats."""
     model = Model(loss_fn, scope, params, state, batch)
 
-    def objective(floats: list[jax.Array], carried: Any) -> tuple[jax.Array, Any]:
-        sums, called = model(with_floats(params, floats), _with(state, carried), batch)
-        return sums.loss * sums.seed, (sums, called)
+    def objective(floats: list[jax.Array], carried: Any) -> tuple[jax.Array, Outcome]:
+        outcome = model(with_floats(params, floats), overwritten(state, carried), batch)
+        return outcome.sums.loss * outcome.sums.seed, outcome
 
-    carried = state.get(_CARRIED) if isinstance(state, dict) else None
-    (grads, carried), (sums, called) = jax.grad(objective, (0, 1), True)(floats_of(params), carried)
-    new = _with(called.state, carried)
-    marks = zip(called.changed, _changed(new, called.state), strict=True)
-    called = called._replace(state=new, changed=[() if () in pair else None for pair in marks])
+    carried = {name: leaf for name, leaf in named_leaves(state, "") if _CARRIED in name}
+    differentiated = jax.grad(objective, (0, 1), has_aux=True)
+    (grads, carried), (sums, written, seen) = differentiated(floats_of(params), carried)
     # Rows without weight may be NaN, and must not spoil what other rows add. Through batch norm,
     # though, they still move the loss of those.
     if scope.axis or scope.partial:
         real, weighted = sums.examples > 0, sums.weighted > 0
         grads = [jnp.where(real & (weighted | jnp.isfinite(grad)), grad, 0) for grad in grads]
-    return grads, sums, called
-
-
-def _with(state: PyTree, carried: PyTree) -> PyTree:
-    return state if carried is None else state | {_CARRIED: carried}
-
-
-def _changed(new: PyTree, old: PyTree) -> list[tuple[()] | None]:
-    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
-    return [None if a is b else () for a, b in pairs]
-
-
-def bound(fn: LossFn, extra: tuple[PyTree, ...]) -> LossFn:
-    return lambda params, state, batch: fn(params, state, batch, *extra)
+    return grads, Outcome(sums, written._replace(state=written.state | carried), seen)
 
 
 def floats_of(tree: PyTree) -> list[Any]:
@@ -198,7 +188,6 @@ def _call(loss_fn: LossFn, scope: Scope, params: PyTree, state: PyTree, batch: B
             ) from error
         raise
     seen: dict[str, tuple[Seen, ...]] = {}
-    changed = _changed(state, state)
 
     def collect(name: str, layer: ScopedState) -> BatchNormState:
         seen.update({name: layer.seen} if layer.seen else {})
@@ -216,6 +205,6 @@ def _call(loss_fn: LossFn, scope: Scope, params: PyTree, state: PyTree, batch: B
         if scope.partial:
             _check_not_rebuilt(loss.state, state)
         check_alike("Loss.state", new, "state", state, "Return the state as it came, updated.")
-        changed, state = _changed(new, state), new
+        state = new
     bare = Loss(loss.values, loss.weights, metrics=loss.metrics)
-    return Called(bare, state, seen, changed, by_name(loss.params, params))
+    return Called(bare, state, seen, by_name(loss.params, params))

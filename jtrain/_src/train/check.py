@@ -14,10 +14,11 @@ from jtrain._src.core.checks import check_arrays, check_key
 from jtrain._src.core.host import from_host, to_host
 from jtrain._src.core.jaxprs import equations
 from jtrain._src.core.text import format_table
-from jtrain._src.core.tree import PyTree, dtype_of, is_float, named_leaves
+from jtrain._src.core.tree import PyTree, dtype_of, is_float, named_leaves, overwritten
 from jtrain._src.sparse.stale import check_settled
 from jtrain._src.train.accumulate import Accumulated, accumulate
-from jtrain._src.train.call import LossFn, bound
+from jtrain._src.train.call import LossFn
+from jtrain._src.train.extra import Bound, checked_extra
 from jtrain._src.train.split import Split, checked_split, on_devices
 from jtrain._src.train.whole import keyed
 
@@ -87,7 +88,7 @@ def check_split(
       params: the parameters.
       state: the model state, or None.
       batch: a `Batch`, or a pytree of arrays with the examples first.
-      *extra: pytrees of arrays that are passed on after the batch, and are not cut.
+      *extra: arrays or modules, passed on uncut after the batch. They are not changed.
       norm_over: what jtrain's batch norm takes its statistics over: "batch", which None means too,
         or each `n` consecutive examples. "micro_batch" shows the loss one micro-batch at a time, as
         plain accumulation does, so the result then depends on the split.
@@ -107,7 +108,8 @@ def check_split(
       True
     """
     whole_split = checked_split(norm_over=norm_over)
-    check_arrays(params=params, state=state, extra=extra)
+    check_arrays(params=params, state=state)
+    extra = checked_extra(extra)
     check_settled(params, "params")
     check_key(key)
     params, batch, rest = jax.tree.map(
@@ -119,7 +121,10 @@ def check_split(
 
     def local(split: Split, params: PyTree, batch: Batch, rest: Any) -> Accumulated:
         state, key, extra = rest
-        return accumulate(bound(loss_fn, extra), split, params, state, keyed(batch, key, split))
+        bound = Bound(loss_fn, extra)
+        state = bound.joined(state)
+        result = accumulate(bound.loss_fn, split, params, state, keyed(batch, key, split))
+        return result._replace(state=overwritten(state, result.state))
 
     run = jax.jit(on_devices, static_argnums=(0, 1))
     nudged, jitters = _nudged(params), []

@@ -58,7 +58,7 @@ def evaluate(
       params: the parameters.
       state: the model state, or None.
       batches: an iterable of `Batch`es, or of pytrees of arrays with the examples first.
-      *extra: pytrees of arrays that are passed on after the batch, and are not cut.
+      *extra: arrays or modules, passed on uncut after the batch. NNX modules are updated in place.
       micro_batches: how many pieces each device cuts its examples into. It need not divide them.
       memory: a budget in bytes for each device's temporaries, or "auto" for what the device can
         give. It chooses `micro_batches`, unless that is more than one, and may cut inside examples.
@@ -88,7 +88,7 @@ def evaluate(
     placed = sweep.placed(batches)
     _, first = next(placed)
     # The first batch chooses the pivots. It is given blank ones, so that it compiles as the others.
-    shapes = sweep.program(first, {}).shapes.pivots
+    shapes = sweep.program(first, {}).shapes[0].pivots
     pivots = {number: np.full(x.shape, np.nan, x.dtype) for number, x in shapes.items()}
     found = sweep.run(first, pivots)
     tally, pivots = Tally(found), jax.device_get(found.pivots)
@@ -118,7 +118,7 @@ def predict(
       params: the parameters.
       state: the model state, or None.
       batches: an iterable of `Batch`es, or of pytrees of arrays with the examples first.
-      *extra: pytrees of arrays that are passed on after the batch, and are not cut.
+      *extra: arrays or modules, passed on uncut after the batch. NNX modules are updated in place.
       micro_batches: how many pieces each device cuts its examples into. It need not divide them.
       memory: a budget in bytes for each device's temporaries, or "auto" for what the device can
         give. It chooses `micro_batches`, unless that is more than one, and may cut inside examples.
@@ -179,7 +179,7 @@ def recalibrate(
       params: the parameters.
       state: the model state, or None.
       batches: an iterable of `Batch`es, or of pytrees of arrays with the examples first.
-      *extra: pytrees of arrays that are passed on after the batch, and are not cut.
+      *extra: arrays or modules, passed on uncut after the batch. NNX modules are updated in place.
       micro_batches: how many pieces each device cuts its examples into. It need not divide them.
       memory: a budget in bytes for each device's temporaries, or "auto" for what the device can
         give. It chooses `micro_batches`, unless that is more than one, and may cut inside examples.
@@ -242,7 +242,7 @@ def _rows(fn: LossFn, scope: Scope, params: PyTree, state: PyTree, batch: Batch)
 
 def _seen(loss_fn: LossFn, scope: Scope, params: PyTree, state: PyTree, batch: Batch) -> Any:
     model = Model(loss_fn, scope._replace(partial=True), params, state, batch)
-    calls = model(params, state, batch)[1].seen
+    calls = model(params, state, batch).seen
     followed = follow(model.call, (params, state), batch, doubled=False)
     stock = [
         n for n in normalising(followed, followed.results.state) if not n.startswith(tuple(calls))

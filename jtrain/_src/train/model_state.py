@@ -17,12 +17,6 @@ from jtrain._src.core.tree import (
 )
 
 
-def only(changed: list[Any], state: PyTree) -> PyTree:
-    """Puts None for the leaves that the loss left alone, such as frozen weights."""
-    pairs = zip(changed, jax.tree.leaves(state), strict=True)
-    return structure_of(state).unflatten(None if mark is None else leaf for mark, leaf in pairs)
-
-
 def change(old: PyTree, new: PyTree, examples: jax.Array) -> list[Any]:
     """Returns this device's weighted change of each float, to be summed over devices.
 

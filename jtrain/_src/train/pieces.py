@@ -11,17 +11,28 @@ from jax.sharding import PartitionSpec
 
 from jtrain._src.core.batch import Batch, batch_size, map_rows, pad, round_up
 from jtrain._src.core.collectives import axis_size, varying
-from jtrain._src.core.tree import PyTree, cast_like, divide, expand, find, replace, widen
+from jtrain._src.core.tree import (
+    PyTree,
+    cast_like,
+    divide,
+    expand,
+    find,
+    overwritten,
+    picked,
+    replace,
+    widen,
+)
 from jtrain._src.cpu.convolutions import fast_convolutions
 from jtrain._src.microbatch.run import Devices
 from jtrain._src.nn.batchnorm import BatchNormState, advance
 from jtrain._src.nn.moments import pool
 from jtrain._src.nn.scope import Scope, Seen
 from jtrain._src.stats import grad_norm
-from jtrain._src.train.call import Called, LossFn, floats_of, gradient
+from jtrain._src.train.call import LossFn, floats_of, gradient
 from jtrain._src.train.objective import Sums
 from jtrain._src.train.padding import by_rows, fill, filler
 from jtrain._src.train.split import Split
+from jtrain._src.train.written import Written
 
 
 class Totals(NamedTuple):
@@ -29,7 +40,7 @@ class Totals(NamedTuple):
 
     grads: list[jax.Array]
     sums: Sums
-    called: Called
+    written: Written
     spread: jax.Array | None = None
 
 
@@ -65,20 +76,23 @@ def piecewise(
 
     def turn(carry: tuple[Any, PyTree], start: jax.Array) -> tuple[Any, Any]:
         piece = map_rows(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, rows), batch)
-        grads, sums, called = gradient(loss_fn, scope, params, carry[1], fill(piece, example))
+        piece = fill(piece, example)
+        grads, (sums, written, seen) = gradient(loss_fn, scope, params, carry[1], piece)
         totals = [total + widen(grad) for total, grad in zip(carry[0], grads, strict=True)]
         norm = grad_norm(grads) / sums.seed if noise else None
-        new = _moved(called.state, carry[1], dict.fromkeys(called.seen, ()))
-        return varying((totals, new), axis), (sums, called._replace(state=None), norm)
+        new = _moved(overwritten(carry[1], written.state), carry[1], dict.fromkeys(seen, ()))
+        # The state goes on in the carry, so only the names of its leaves are stacked.
+        written = written._replace(state=dict.fromkeys(written.state))
+        return varying((totals, new), axis), (sums, written, seen, norm)
 
     start = varying(([widen(jnp.zeros_like(leaf)) for leaf in floats_of(params)], state), axis)
     starts = jnp.arange(count, dtype=jnp.uint32) * rows
-    (totals, new), (each, calls, norms) = lax.scan(fast_convolutions(turn), start, starts)
+    (totals, new), (each, written, seen, norms) = lax.scan(fast_convolutions(turn), start, starts)
     sums = jax.tree.map(lambda stacked: stacked.sum(0), each)
     spread = _spread(norms, each.weight) if noise else None
-    written = {name: stacked[0] for name, stacked in calls.written.items()}
-    called = calls._replace(state=_moved(new, state, calls.seen), written=written)
-    return Totals(totals, sums, called, spread)
+    first = {name: stacked[0] for name, stacked in written.params.items()}
+    moved = picked(_moved(new, state, seen), written.state)
+    return Totals(totals, sums, Written(first, moved), spread)
 
 
 def _moved(new: PyTree, old: PyTree, seen: dict[str, tuple[Seen, ...]]) -> PyTree:

@@ -37,7 +37,7 @@ def scores(
             )
     trails = jax.tree.leaves(followed.results.loss)
     if all(trail.rows and not trail.totals and trail.degree == 0 for trail in trails):
-        sums, totals = model(params, state, batch)[0], Totals.of({}, {})
+        sums, totals = model(params, state, batch).sums, Totals.of({}, {})
     else:
         rows = [bool(trail.rows) for _, trail in metrics]
         sums, totals = _with_totals(model, scope, rows, pivots, (params, state), batch)
@@ -91,7 +91,7 @@ def _with_totals(
     mask: Any = batch.mask
     splitter = Splitter(followed, jax.tree.leaves((shared, shown)), mask.any(), repeats, pivots)
     sums, results = structure_of(followed.results).unflatten(followed.graph.outputs)
-    own = model(*shared, batch)[0] if repeats > 1 else jax.tree.map(splitter.own, sums)
+    own = model(*shared, batch).sums if repeats > 1 else jax.tree.map(splitter.own, sums)
     return own, splitter.totals(dict(named_leaves(results, "")))
 
 

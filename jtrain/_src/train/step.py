@@ -11,8 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
 from jtrain._src.core.batch import Batch, as_batch
-from jtrain._src.core.checks import check_alive, check_arrays, check_flags
-from jtrain._src.core.intake import for_device
+from jtrain._src.core.checks import check_alive, check_flags
 from jtrain._src.core.sharding import device_bytes
 from jtrain._src.core.spaces import is_host
 from jtrain._src.core.tree import PyTree, named_leaves
@@ -22,9 +21,10 @@ from jtrain._src.stats import grad_stats, leaf_stats
 from jtrain._src.targets import finding
 from jtrain._src.train.call import LossFn
 from jtrain._src.train.devices import adopt, check_joined, shard, shardings_of, specs_of, unshared
+from jtrain._src.train.extra import checked_extra, has_networks, write_back
 from jtrain._src.train.info import StepInfo
 from jtrain._src.train.optimizers import check_optimizer
-from jtrain._src.train.precision import checked_dtype, computing_in
+from jtrain._src.train.precision import checked_dtype
 from jtrain._src.train.split import Split, checked_split, located, on_devices
 from jtrain._src.train.state import TrainState
 from jtrain._src.train.update import Recipe
@@ -89,8 +89,9 @@ def make_train_step(
     Returns:
       `step(train_state, batch, *extra) -> (TrainState, StepInfo)`. The batch is a `Batch`, or a
       pytree of arrays with the examples first. `extra` goes on to the loss, and is neither cut,
-      differentiated nor stored. `step.plan` and `step.lower` take the same arguments, and return a
-      `Plan` and what a jitted function's `lower` returns.
+      differentiated nor stored. An NNX module in it is updated in place, as under `nnx.jit`.
+      `step.plan` and `step.lower` take the same arguments, and return a `Plan` and what a jitted
+      function's `lower` returns.
 
     Raises:
       ValueError: if an option is out of range. At the call, if no plan fits `memory`, if the loss
@@ -116,9 +117,7 @@ def make_train_step(
             f"{sparse!r}."
         )
     measure = leaf_stats if histograms else grad_stats if stats_by_leaf else None
-    recipe = Recipe(
-        computing_in(checked_dtype(compute_dtype), loss_fn), optimizer, sparse, measure, trainable
-    )
+    recipe = Recipe(loss_fn, optimizer, sparse, measure, trainable, checked_dtype(compute_dtype))
     return TrainStep(recipe, split, bool(donate))
 
 
@@ -143,11 +142,13 @@ class TrainStep:
             arguments = self._arguments(state, batch, extra)
             if self._split.devices.mesh is None and jax.process_count() > 1:
                 check_joined(*arguments[:2])
-            train_state, info = self._program(*arguments)(*arguments)
+            train_state, info, *moved = self._program(*arguments)(*arguments)
         except (RuntimeError, ValueError):
             check_alive(train_state, "train_state")
             check_alive(extra, "extra")
             raise
+        if moved:
+            write_back(extra, *moved)
         for path, leaf in named_leaves(train_state.params, "") if self._lazy_tables else ():
             if path in self._lazy_tables:
                 mark_unsettled(leaf)
@@ -189,16 +190,20 @@ class TrainStep:
         specs = specs_of((state, extra), mesh)
         leaves, structure = jax.tree.flatten(specs)
         kinds = [is_host(jax.typeof(x)) for x in jax.tree.leaves(state)] if mesh else []
-        if (key := (structure, *leaves, *kinds)) in self._programs:
+        # Only a step with NNX modules among its arguments has a third result: what moved in them.
+        count = 3 if has_networks(extra) else 2
+        if (key := (count, structure, *leaves, *kinds)) in self._programs:
             return self._programs[key]
         split = self._split.holding(_weights(state, extra))
 
-        def train_step(state: TrainState, batch: Batch, extra: Any) -> tuple[TrainState, StepInfo]:
+        def train_step(state: TrainState, batch: Batch, extra: Any) -> tuple[Any, ...]:
             placed = self._located(split, specs, state, batch, extra)
             own = specs[0] if mesh else specs_of(state, placed.devices.mesh)
-            return on_devices(self._step, placed, state, batch, extra, specs=(own, PartitionSpec()))
+            results = own, PartitionSpec(), PartitionSpec()
+            return on_devices(self._step, placed, state, batch, extra, specs=results)[:count]
 
-        shardings = shardings_of((specs[0], PartitionSpec()), mesh, (state, 0)) if mesh else None
+        results = specs and specs[0], PartitionSpec(), PartitionSpec()
+        shardings = shardings_of(results, mesh, (state, 0, 0))[:count] if mesh else None
         program = jax.jit(train_step, out_shardings=shardings, donate_argnums=(0,) * self._donate)
         return self._programs.setdefault(key, program)
 
@@ -224,7 +229,6 @@ class TrainStep:
                 "Make one with train_init, and unpack results as state, info = step(state, batch)."
             )
         check_alive(state.step, "train_state.step")
-        check_arrays(extra=(extra := for_device(extra, "extra")))
         devices = self._split.devices
         batch = shard(as_batch(batch), devices)
-        return adopt(state, devices.mesh), batch, adopt(extra, devices.mesh)
+        return adopt(state, devices.mesh), batch, adopt(checked_extra(extra), devices.mesh)

@@ -5,18 +5,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jtrain._src.core.batch import Batch, as_batch, batch_size
+from jtrain._src.core.batch import Batch, Loss, as_batch, batch_size
 from jtrain._src.core.checks import check_alive, check_arrays, check_key
-from jtrain._src.core.intake import for_device
 from jtrain._src.core.programs import Traced
-from jtrain._src.core.tree import PyTree, structure_of
+from jtrain._src.core.tree import PyTree, overwritten, structure_of
 from jtrain._src.data.dataset import Batchable
+from jtrain._src.nn.scope import Scope
 from jtrain._src.sparse.stale import check_settled
-from jtrain._src.train.call import LossFn, bound
+from jtrain._src.train.call import LossFn, Model
 from jtrain._src.train.devices import adopt, shard
-from jtrain._src.train.precision import checked_dtype, computing_in
+from jtrain._src.train.extra import Bound, advanced, checked_extra, write_back
+from jtrain._src.train.precision import checked_dtype
 from jtrain._src.train.split import Split, located, on_devices
 from jtrain._src.train.whole import keyed, whole
 
@@ -47,8 +49,8 @@ class Sweep:
     ) -> None:
         check_key(key)
         self._fn, self._loss_fn, self._dtype = fn, loss_fn, checked_dtype(compute_dtype)
-        extra = for_device(extra, "extra")
-        check_arrays(params=params, state=state, extra=extra)
+        self._extra, extra = extra, checked_extra(extra)
+        check_arrays(params=params, state=state)
         check_alive((params, state, extra), "(params, state, extra)")
         check_settled(params, "params")
         shared = adopt((params, state, key, extra), split.devices.mesh)
@@ -71,7 +73,12 @@ class Sweep:
             raise ValueError("batches is empty. If it is a generator, an earlier loop used it up.")
 
     def run(self, batch: Placed, *own: Any, check: Callable[[Any], None] | None = None) -> Any:
-        return self.program(batch, *own, check=check)(self._leaves, batch, own)
+        result, moved = self.program(batch, *own, check=check)(self._leaves, batch, own)
+        if moved:
+            write_back(self._extra, moved)
+            *shared, extra = self._structure.unflatten(self._leaves)
+            self._leaves = jax.tree.leaves((shared, advanced(extra, moved)))
+        return result
 
     def program(
         self, batch: Placed, *own: Any, check: Callable[[Any], None] | None = None
@@ -82,7 +89,7 @@ class Sweep:
         if (program := self._programs.get(signature)) is None:
             program = self._programs[signature] = Traced(self._placed, self._leaves, batch, own)
             if check:
-                check(program.shapes)
+                check(program.shapes[0])
         return program
 
     def _placed(self, leaves: list[Any], placed: Placed, own: Any) -> Any:
@@ -93,7 +100,25 @@ class Sweep:
     def _local(self, split: Split, shared: Any, placed: Placed, own: Any) -> Any:
         params, state, key, extra = shared
         key = None if key is None else jax.random.fold_in(key, 0)
-        model = computing_in(self._dtype, bound(self._loss_fn, extra))
+        bound = Bound(self._loss_fn, extra, self._dtype)
         batch = keyed(placed.batch, key, split, placed.first.astype(np.int32))
+
+        def model(params: PyTree, state: PyTree, batch: Batch) -> Any:
+            return bound.call(params, state, bound.variables, batch)[0]
+
         cut, args = whole(functools.partial(self._fn, model, *own), split, params, state, batch)
-        return cut(*args)
+        result = cut(*args)
+        if bound.variables is None:
+            return result, {}
+        writes = functools.partial(_writes, bound)
+        cut, args = whole(writes, split, (params, state), bound.variables, batch)
+        return result, bound.moved(overwritten(bound.variables, cut(*args)))
+
+
+def _writes(bound: Bound, scope: Scope, shared: Any, variables: PyTree, batch: Batch) -> Any:
+    """Returns what a call writes to second networks. The compiler drops the rest of the call."""
+
+    def loss_fn(shared: Any, variables: PyTree, batch: Batch) -> Loss:
+        return Loss(jnp.zeros(()), state=bound.call(*shared, variables, batch)[1])
+
+    return Model(loss_fn, scope, shared, variables, batch)(shared, variables, batch).written.state

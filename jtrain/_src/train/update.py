@@ -1,6 +1,7 @@
 """One step of training, written as if one device held the whole batch."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from jax.tree_util import Partial
 from jtrain._src.core.batch import Batch, batch_size, map_rows, pad
 from jtrain._src.core.scalars import increment
 from jtrain._src.core.spaces import on_device, placed_like
-from jtrain._src.core.tree import PyTree, named_leaves, select, structure_of
+from jtrain._src.core.tree import PyTree, named_leaves, overwritten, picked, select, structure_of
 from jtrain._src.cpu.skipping import when
 from jtrain._src.microbatch.plan import Plan
 from jtrain._src.microbatch.run import Devices
@@ -24,19 +25,20 @@ from jtrain._src.stats import grad_stats
 from jtrain._src.train import optimizers, precision
 from jtrain._src.train.accumulate import Accumulated, accumulate, whole_gradient
 from jtrain._src.train.call import LossFn
+from jtrain._src.train.extra import Bound
 from jtrain._src.train.frozen import rejoined, thawed_as_begun
 from jtrain._src.train.info import StepInfo
 from jtrain._src.train.padding import fill, filler
 from jtrain._src.train.split import Split
 from jtrain._src.train.state import TrainState
 from jtrain._src.train.whole import keyed
-from jtrain._src.train.written import overwritten
 
 
 class _Problem(NamedTuple):
     """One batch's loss, as a function of what `read` makes of the trained `params`."""
 
     loss_fn: LossFn
+    bound: Bound
     params: PyTree
     batch: Batch
     listed: dict[str, tables.Table]
@@ -51,16 +53,19 @@ class Recipe(NamedTuple):
     sparse: Callable[[PyTree], PyTree] | None
     measure: Callable[[Any], Any] | None
     trainable: Any
+    dtype: Any
 
     def step(
         self, split: Split, state: TrainState, batch: Batch, extra: Any
-    ) -> tuple[TrainState, StepInfo]:
-        loss_fn, params, batch, listed, read = self._problem(split, state, batch, extra)
+    ) -> tuple[TrainState, StepInfo, dict[str, jax.Array]]:
+        """Returns the new state, the report, and the variables of second networks that moved."""
+        loss_fn, bound, params, batch, listed, read = self._problem(split, state, batch, extra)
+        joined = bound.joined(state.model_state)
         scale = precision.scale_of(state.opt_state)
 
         @jax.jit  # An optimizer that asks for more values gets the same program again.
         def at(params: PyTree) -> Accumulated:
-            result = accumulate(loss_fn, split, params, state.model_state, batch)
+            result = accumulate(loss_fn, split, params, joined, batch)
             return result if scale is None else result._replace(grads=unscaled(result.grads, scale))
 
         result = at(read(optimizers.trained(params)))
@@ -100,15 +105,16 @@ class Recipe(NamedTuple):
         # The loss is not scaled, so if it is not finite, the scale is not to blame.
         overflowed = weighted & ~finite & jnp.isfinite(result.loss)
         opt_state = precision.with_scale(opt_state, state.opt_state, go, overflowed, norm)
-        model_state = select(go, result.state, state.model_state)
+        written = select(go, result.state, picked(joined, result.state))
+        model_state, moved = bound.parted(overwritten(joined, written))
         info = StepInfo(result.loss, result.weight, result.metrics, stats, ~go, scale)
         params = rejoined(params, state.params)
-        moved = {"params": params, "model_state": model_state, "opt_state": opt_state}
-        return placed_like(state._replace(step=increment(state.step), **moved), state), info
+        new = {"params": params, "model_state": model_state, "opt_state": opt_state}
+        return placed_like(state._replace(step=increment(state.step), **new), state), info, moved
 
     def plan(self, split: Split, state: TrainState, batch: Batch, extra: Any) -> Plan:
-        loss_fn, params, batch, _, read = self._problem(split, state, batch, extra)
-        shared = read(optimizers.trained(params)), state.model_state
+        loss_fn, bound, params, batch, _, read = self._problem(split, state, batch, extra)
+        shared = read(optimizers.trained(params)), bound.joined(state.model_state)
         if not split.shows_pieces:
             fn, args = whole_gradient(loss_fn, split, *shared, batch)
             return fn.plan(*args)
@@ -129,14 +135,16 @@ class Recipe(NamedTuple):
         lazy, listed = lazy_leaves(state.opt_state), self._tables(every, batch, split.devices)
         trained = dict(named_leaves(optimizers.trained(params), ""))
         listed = {name: table for name, table in listed.items() if name in trained}
+        bound = Bound(self.loss_fn, extra, self.dtype)
 
         def loss_fn(params: PyTree, *args: Any) -> Any:
-            return self.loss_fn(tables.for_loss(listed, rejoined(params, every)), *args, *extra)
+            return bound.loss_fn(tables.for_loss(listed, rejoined(params, every)), *args)
 
         key = None if state.key is None else jax.random.fold_in(state.key, state.step)
         scaled = precision.steeper(precision.scale_of(state.opt_state), loss_fn)
         batch = keyed(batch, key, split)
-        return _Problem(scaled, params, batch, listed, lambda p: tables.read(listed, p, lazy))
+        read = functools.partial(tables.read, listed, lazy=lazy)
+        return _Problem(scaled, bound, params, batch, listed, read)
 
     def _tables(self, params: PyTree, batch: Batch, devices: Devices) -> dict[str, tables.Table]:
         if self.sparse is None:

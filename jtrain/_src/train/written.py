@@ -1,13 +1,24 @@
-"""Parameters that a loss writes to, as a layer does that keeps its kernel normalised."""
+"""What a loss writes to: its state, and parameters, as when a layer normalises its kernel."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jtrain._src.core.tree import PyTree, dtype_of, named_leaves
+from jtrain._src.core.tree import PyTree, dtype_of, named_leaves, picked, structure_of
 from jtrain._src.microbatch.graph import Value, flatten, scan_layout
+
+
+class Written(NamedTuple):
+    """New values for some leaves of the parameters and of the state, by name."""
+
+    params: dict[str, Any]
+    state: dict[str, Any]
+
+    def taken_from(self, params: PyTree, state: PyTree) -> "Written":
+        """Returns the same leaves of these trees."""
+        return Written(picked(params, self.params), picked(state, self.state))
 
 
 def by_name(written: PyTree, params: PyTree) -> dict[str, jax.Array]:
@@ -25,20 +36,19 @@ def by_name(written: PyTree, params: PyTree) -> dict[str, jax.Array]:
     return found
 
 
-def overwritten(params: PyTree, written: dict[str, jax.Array]) -> PyTree:
-    return jax.tree.map_with_path(lambda at, x: written.get(jax.tree_util.keystr(at), x), params)
+def really_written(fn: Callable[..., Written], params: PyTree, state: PyTree, *args: Any) -> Any:
+    """Returns the shapes of those results of `fn(params, state, *args)` that are no argument.
 
-
-def really_written(fn: Callable[..., dict[str, jax.Array]], params: PyTree, *args: Any) -> set[str]:
-    """Returns the names of those results of `fn(params, *args)` that differ from the parameter.
-
-    flax's `scan` and `remat` hand back every parameter, changed or not.
+    flax's `scan` and `remat` hand back every variable, changed or not.
     """
-    program, shapes = jax.make_jaxpr(fn, return_shape=True)(params, *args)
+    program, shapes = jax.make_jaxpr(fn, return_shape=True)(params, state, *args)
     graph = flatten(program)
-    inputs = dict(zip(dict(named_leaves(params, "")), graph.inputs, strict=False))
-    results = zip(sorted(shapes), graph.outputs, strict=True)
-    return {name for name, value in results if _source(value) is not inputs[name]}
+    before = shapes.taken_from(*structure_of((params, state, *args)).unflatten(graph.inputs)[:2])
+    after = structure_of(shapes).unflatten(graph.outputs)
+    return Written._make(
+        {name: own[name] for name in own if _source(new[name]) is not old[name]}
+        for own, old, new in zip(shapes, before, after, strict=True)
+    )
 
 
 def _source(value: Value) -> Value:
