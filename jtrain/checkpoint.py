@@ -5,11 +5,15 @@ With several processes, all must make each call, and see the same directory.
 """
 
 import functools
+import math
 import os
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
 from jtrain._src.checkpoint import (
     background,
@@ -42,6 +46,7 @@ def save(
     keep: int | None = 3,
     settings: Mapping[str, Any] | None = None,
     step: int | None = None,
+    score: ArrayLike | None = None,
     wait: bool = True,
 ) -> None:
     """Stores a pytree under its step. It first waits for any earlier save.
@@ -57,6 +62,9 @@ def save(
         settings or leaves is of another run, and always stays.
       settings: JSON values, arrays or paths that a run must share to resume, such as its seed.
       step: the checkpoint's number. The default is that of a `TrainState`.
+      score: a number that is higher for a better model, such as an accuracy or minus a loss. The
+        run's checkpoint with the highest is never pruned, and stays beside the latest `keep`. NaN
+        counts as no score. A step that was saved without one may be saved again with one.
       wait: if False, returns once the shards have left the devices, and writes in the background.
         The tree may then be donated. `checkpoint.wait`, or the next call, raises any failure.
 
@@ -65,7 +73,7 @@ def save(
         overwritten, and saving the same tree again does nothing.
       BlockingIOError: if another process is saving in the directory.
       OSError: if it cannot be written and read back. No earlier checkpoint is lost.
-      ValueError: if the processes of a run give different steps, settings or values.
+      ValueError: if the processes of a run give different steps, settings, scores or values.
 
     Examples:
       >>> jt.checkpoint.save("run", jt.train_init(jnp.ones(3), None, optax.adam(0.1)))
@@ -78,9 +86,8 @@ def save(
     step, named = _step_of(tree, step), leaves.leaves_of(tree)
     kinds = [leaves.kind(*pair) for pair in named.items()]
     stored = list(map(leaves.to_stored, named.values(), kinds))
-    request = writing.Request(
-        folders.absolute(directory), step, kinds, stored, manifests.as_json(settings), keep
-    )
+    root, settings = folders.absolute(directory), manifests.as_json(settings)
+    request = writing.Request(root, step, kinds, stored, settings, keep, _as_score(score))
     if wait:
         background.run(lambda: writing.save(request, copied=lambda: None))
     else:
@@ -104,7 +111,7 @@ def restore(
     directory: str | os.PathLike[str],
     like: T,
     *,
-    step: int | None = None,
+    step: int | Literal["best"] | None = None,
     settings: Mapping[str, Any] | None = None,
     only: str | None = None,
 ) -> T:
@@ -113,8 +120,9 @@ def restore(
     Args:
       directory: the one that `save` was given, or the folder of one step.
       like: a tree of the same structure, shapes and dtypes, such as a fresh `TrainState`. Its
-        arrays may be `jax.ShapeDtypeStruct`s.
-      step: the checkpoint's number. The default is the latest.
+        arrays may be `jax.ShapeDtypeStruct`s, and its floats may be wider than the stored ones.
+      step: the checkpoint's number, or "best" for the one with the highest `score`, and the
+        earliest of equals. The default is the latest.
       settings: values that must equal the saved settings of the same names.
       only: the name of one field or key, such as "params". `like` is then that part alone.
         The lazy tables of a `TrainState` then come settled.
@@ -128,21 +136,24 @@ def restore(
       ValueError: if it is damaged, or of another model or other settings.
 
     Examples:
-      >>> jt.checkpoint.save("best", {"w": jnp.ones(2)}, step=7)
-      >>> jt.checkpoint.restore("best", {"w": jnp.zeros(2)})["w"].tolist()
+      >>> jt.checkpoint.save("run", {"w": jnp.ones(2)}, step=7, score=0.9)
+      >>> jt.checkpoint.save("run", {"w": jnp.zeros(2)}, step=8, score=0.8, keep=1)
+      >>> jt.checkpoint.restore("run", {"w": jnp.zeros(2)}, step="best")["w"].tolist()
       [1.0, 1.0]
     """
+    if isinstance(step, str) and step != "best":
+        raise ValueError(f'step must be a number, "best", or None for the latest, got {step!r}.')
     name, wanted = folders.absolute(directory), manifests.as_json(settings)
     call = {"step": str(step), "only": only, "settings": wanted}
     for path, leaf in leaves.leaves_of(like, "like").items():
         call[path] = leaves.describe(leaves.kind(path, leaf))
     background.run(lambda: Hosts().agree(call))
-    folder = background.run(lambda: _find(name, step))
+    folder = background.run(lambda: _find(name, step, wanted))
     for _ in range(_RETRIES):
         try:
             return _restored(folder, like, wanted, only)
         except ValueError:
-            tried, folder = folder, background.run(lambda: _find(name, step))
+            tried, folder = folder, background.run(lambda: _find(name, step, wanted))
             if folder == tried:
                 raise
     raise OSError(f"Another process prunes the steps in {name} faster than they can be read.")
@@ -180,21 +191,39 @@ def _step_of(tree: PyTree, step: Any) -> int:
     return check_int("step", step.item() if getattr(step, "shape", None) == () else step, 0)
 
 
-def _find(directory: str, step: int | None) -> Any:
+def _as_score(score: Any) -> float | None:
+    if score is None:
+        return None
+    traced = isinstance(score, jax.core.Tracer)
+    value = to_host(score) if isinstance(score, jax.Array) and not traced else score
+    dtype = np.dtype(object) if traced else np.asarray(value).dtype
+    if not (dtype.kind in "iu" or jnp.issubdtype(dtype, jnp.floating)) or np.shape(value) != ():
+        raise TypeError(f"score must be one real number, such as an accuracy, got {score!r}.")
+    return None if math.isnan(value) else float(value)
+
+
+def _find(directory: str, step: Any, settings: dict[str, Any]) -> Any:
     """Returns the folder of a step, as the first process sees the directory."""
     root = folders.path_of(directory)
-    folder = root / Hosts().first(lambda: _name_in(root, step))
+    folder = root / Hosts().first(lambda: _name_in(root, step, settings))
     retention.forget(folder.parent)
     return folder
 
 
-def _name_in(root: Any, step: int | None) -> str:
+def _name_in(root: Any, step: Any, settings: dict[str, Any]) -> str:
     steps = folders.steps(root)
     if not steps and folders.is_step(root):
         if step is None or root.name == str(step):
             return ""
         raise ValueError(f"{root} is the folder of one step. For step {step}, give its parent.")
+    if steps and step == "best":
+        if (best := retention.best(root, steps, settings)) is not None:
+            return str(best)
+        raise FileNotFoundError(
+            f"{root} holds no checkpoint with a score; it has the steps {steps}. Give save a "
+            "score=, or leave out step= to read the latest."
+        )
     if not steps or (step is not None and step not in steps):
-        which = "" if step is None else f" of step {step}; it has the steps {steps}"
+        which = "" if step in (None, "best") else f" of step {step}; it has the steps {steps}"
         raise FileNotFoundError(f"{root} holds no checkpoint{which}.")
     return str(steps[-1] if step is None else int(step))

@@ -120,6 +120,12 @@ def main():
     storage.start_write = start_write
     assert (train(4)[0], names()) == (3, ["3", "4"])
 
+    # A step gets its score later, and then stays.
+    state = restore(RUN, state)
+    save(RUN, state, settings={"seed": 0}, score=1.0)
+    save(RUN, state._replace(step=state.step + 1), keep=1, settings={"seed": 0}, score=0.5)
+    assert (restore(RUN, state, step="best").step, names()) == (4, ["4", "5"])
+
 
 if __name__ == "__main__":
     main()

@@ -20,8 +20,8 @@ def cases(index, folder):
     w = jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
     tree, run = {"w": w, "n": np.arange(3), "epoch": 1}, folder / "run"
 
-    def saved(step, root=run, **options):
-        save(root, tree, step=step, keep=2, **options)
+    def saved(step, root=run, keep=2, **options):
+        save(root, tree, step=step, keep=keep, **options)
         wait()
         return sorted(os.listdir(root))
 
@@ -51,6 +51,12 @@ def cases(index, folder):
             (run / "3/arrays/2/1.0").write_bytes((run / "3/arrays/2/0.0").read_bytes())
         return saved(4, wait=False)
 
+    def best_and_wider():
+        with jax.enable_x64():
+            like = tree | {"w": jax.ShapeDtypeStruct(w.shape, "float64", sharding=sharding)}
+            got = restore(run, like, step="best")["w"].addressable_data(0)
+            return got.dtype == "float64" and np.array_equal(got[0], values[index])
+
     yield "nothing yet", restored
     yield "first", lambda: saved(1) and saved(2)
     yield "array", lambda: save(run, tree | {"n": np.arange(3) + index}, step=9)
@@ -65,6 +71,9 @@ def cases(index, folder):
     yield "old listing", lambda: blind(lambda: [save(run, tree, step=3, keep=2), restored()])
     yield "damage", after_damage
     yield "last", restored
+    yield "score", lambda: saved(9, score=index)
+    yield "scored", lambda: [saved(4, score=jax.jit(lambda w: w.max())(w)), saved(5, keep=1)][-1]
+    yield "best", best_and_wider
 
 
 def main(address, index, folder):

@@ -22,6 +22,9 @@ EXPECTED = {
     "old listing": r"\[None, True\]",
     "damage": r"\['2', '4'\]",
     "last": "True",
+    "score": "ValueError: score differs",
+    "scored": r"\['4', '5'\]",
+    "best": "True",
 }
 
 

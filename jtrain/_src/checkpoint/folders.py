@@ -74,6 +74,17 @@ def read_text(file: Any) -> str:
     return (file.read_bytes() if is_local(file) else bucket(file).cat_file(str(file))).decode()
 
 
+def replace_text(file: Any, text: str) -> None:
+    """Replaces a file at once, so that a reader or a kill finds the old text or the new."""
+    if not is_local(file):
+        bucket(file).pipe_file(str(file), text.encode())
+        return
+    beside = Path(f"{file}{TEMPORARY}")
+    beside.write_text(text)
+    flush(beside)
+    beside.replace(file)
+
+
 def steps(root: Any) -> list[int]:
     """Returns the complete steps. Only a folder that is absent or has none gives an empty list."""
     if not is_local(root):

@@ -1,6 +1,7 @@
 """From the leaves of a pytree to what is stored, and back."""
 
 import json
+import re
 import zlib
 from typing import Any, TypeAlias
 
@@ -66,7 +67,28 @@ def describe(entry: Entry | None) -> str:
 def fits(entry: Entry, like: Entry) -> bool:
     """A Python number and a scalar stand for each other, as `jit` turns one into the other."""
     dtypes = entry["dtype"], like["dtype"]
-    return entry["shape"] == like["shape"] and (dtypes[0] == dtypes[1] or _PLAIN in dtypes)
+    same = dtypes[0] == dtypes[1] or _PLAIN in dtypes
+    return entry["shape"] == like["shape"] and (same or _widens(*dtypes))
+
+
+def _widens(stored: str, like: str) -> bool:
+    """Says whether the second float dtype is larger than the first, and holds all its values."""
+    families = [re.match("b?(float|complex)", name) for name in (stored, like)]
+    if not (families[0] and families[1] and families[0][1] == families[1][1]):
+        return False
+    old, new = jnp.finfo(jnp.dtype(stored)), jnp.finfo(jnp.dtype(like))
+    reaches = new.maxexp >= old.maxexp and new.minexp - new.nmant <= old.minexp - old.nmant
+    return new.bits > old.bits and new.nmant >= old.nmant and reaches
+
+
+def _widened(stored: Any, dtype: np.dtype) -> Any:
+    """Converts each shard in NumPy, since a device may take the smallest numbers for zero."""
+    if not isinstance(stored, jax.Array):
+        return stored.astype(dtype)
+    shards = {str(shard.index): shard.data for shard in stored.addressable_shards}
+    return jax.make_array_from_callback(
+        stored.shape, stored.sharding, lambda index: np.asarray(shards[str(index)]).astype(dtype)
+    )
 
 
 def to_stored(leaf: Any, entry: Entry) -> Any:
@@ -160,6 +182,8 @@ def from_stored(stored: Any, entry: Entry, like: Any) -> Any:
     if isinstance(like, _NUMPY):
         array = np.zeros(like.shape, like.dtype) if stored is None else np.array(stored, like.dtype)
         return array[()] if isinstance(like, np.generic) else array
+    if stored is not None and _widens(entry["dtype"], like.dtype.name):
+        stored = _widened(stored, dtype_of(like))
     if stored is None:
         stored = jnp.zeros(like.shape, like.dtype)
     elif is_key(like):

@@ -15,8 +15,17 @@ _FORMAT = 2
 _SINCE_FORMAT_2 = ".total_weight_error"
 
 
-def make(entries: list[Entry], settings: dict[str, Any]) -> Manifest:
-    manifest = {"format": _FORMAT, "settings": settings, "leaves": entries}
+def make(entries: list[Entry], settings: dict[str, Any], score: float | None) -> Manifest:
+    return _sealed({"format": _FORMAT, "settings": settings, "leaves": entries}, score)
+
+
+def add_score(folder: Any, score: float) -> None:
+    """Gives a score to a step that was stored without one."""
+    folders.replace_text(folder / "manifest" / "metadata", json.dumps(_sealed(read(folder), score)))
+
+
+def _sealed(manifest: Manifest, score: float | None) -> Manifest:
+    manifest = manifest if score is None else manifest | {"score": score}
     return manifest | {"crc32": _crc32(manifest)}
 
 

@@ -1,5 +1,7 @@
-"""Which steps are sound, and which of the earlier ones a save deletes."""
+"""Which steps are sound, which is the best, and which of the earlier ones a save deletes."""
 
+import contextlib
+import functools
 import itertools
 import re
 from typing import Any
@@ -43,21 +45,49 @@ def forget(root: Any) -> None:
 def surplus(
     hosts: Hosts, root: Any, steps: list[int], new: Manifest, keep: int, now: int
 ) -> list[int]:
-    """Returns those of `steps` that are of the run of `new`, but for the latest `keep` sound."""
-    ours = hosts.first(lambda: [step for step in steps if _is_of_run(root / str(step), new)])
-    if len(ours) <= keep:
+    """Returns those of `steps` of the run of `new`, but for the latest `keep` and the best."""
+    scores = dict(hosts.first(lambda: _scores_of_run(root, steps, new)))
+    if len(scores) <= keep:
         return []
 
+    @functools.cache
     def is_sound(step: int) -> bool:
         folder = root / str(step)
         return not faults_of(hosts, folder, hosts.first(lambda: manifests.read(folder)), now)
 
-    kept = list(itertools.islice(filter(is_sound, reversed(ours)), keep))
-    return [step for step in ours if step not in kept]
+    kept = list(itertools.islice(filter(is_sound, reversed(scores)), keep))
+    # A best step that is damaged stays to be named, and the next best stays in its place.
+    for step in _ranked(scores):
+        if "score" in new and new["score"] > scores[step]:
+            break
+        kept.append(step)
+        if is_sound(step):
+            break
+    return [step for step in scores if step not in kept]
 
 
-def _is_of_run(folder: Any, new: Manifest) -> bool:
+def best(root: Any, steps: list[int], settings: dict[str, Any]) -> int | None:
+    """Returns the step with the highest score, of those with these settings if there are any."""
     try:
-        return manifests.same_run(manifests.read(folder), new)
+        found = {step: manifests.read(root / str(step)) for step in steps}
     except ValueError:
-        return False
+        if (left := folders.steps(root)) == steps:
+            raise  # Its score may have been the highest.
+        return best(root, left, settings)  # Another process has saved and pruned.
+    ours = {step: own for step, own in found.items() if not manifests.other_settings(own, settings)}
+    return next(iter(_ranked({s: own.get("score") for s, own in (ours or found).items()})), None)
+
+
+def _ranked(scores: dict[int, Any]) -> list[int]:
+    """Returns the steps that have a score, the best first. Of equal ones, the earliest leads."""
+    scored = [step for step, score in scores.items() if score is not None]
+    return sorted(scored, key=lambda step: (-scores[step], step))
+
+
+def _scores_of_run(root: Any, steps: list[int], new: Manifest) -> list[tuple[int, Any]]:
+    found = []
+    for step in steps:
+        with contextlib.suppress(ValueError):  # Without a manifest, it is of no known run.
+            if manifests.same_run(old := manifests.read(root / str(step)), new):
+                found.append((step, old.get("score")))
+    return found

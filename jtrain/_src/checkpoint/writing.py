@@ -22,6 +22,7 @@ class Request:
     stored: list[Any]
     settings: dict[str, Any]
     keep: int | None
+    score: float | None
 
 
 def save(request: Request, copied: Callable[[], None]) -> None:
@@ -33,6 +34,7 @@ def save(request: Request, copied: Callable[[], None]) -> None:
         hosts.first(lambda: checks.append(lock.enter_context(locking.held(root))))
         earlier = hosts.first(lambda: folders.steps(root))
         if step in earlier and _is_stored(hosts, folder, manifest, request.stored):
+            hosts.first(lambda: _rescore(folder, request.score, checks[0]))
             hosts.first(lambda: folders.flush(folder))
         elif earlier and earlier[-1] >= step:
             raise FileExistsError(
@@ -54,12 +56,12 @@ def save(request: Request, copied: Callable[[], None]) -> None:
 
 def _manifest(hosts: Hosts, request: Request) -> Manifest:
     """Returns the manifest, which must be the same on every process."""
-    call = {"step": request.step, "keep": request.keep, "settings": request.settings}
+    call = {name: getattr(request, name) for name in ("step", "keep", "settings", "score")}
     # The checksums are added up by a collective, which would hang on trees that differ.
     hosts.agree(call | {entry["path"]: leaves.describe(entry) for entry in request.kinds})
     entries = leaves.with_contents(request.kinds, request.stored)
     hosts.agree({e["path"]: {k: e[k] for k in ("sum", "value") if k in e} for e in entries})
-    return manifests.make(entries, request.settings)
+    return manifests.make(entries, request.settings, request.score)
 
 
 def _is_stored(hosts: Hosts, folder: Any, new: Manifest, stored: list[Any]) -> bool:
@@ -74,6 +76,20 @@ def _is_stored(hosts: Hosts, folder: Any, new: Manifest, stored: list[Any]) -> b
     if faults := reading.faults_of(hosts, folder, old):
         raise manifests.damaged(folder, faults)
     return True
+
+
+def _rescore(folder: Any, score: float | None, check: Callable[[], None]) -> None:
+    """A step may be saved first and scored later. Others may have been pruned by an old score."""
+    old = manifests.read(folder).get("score")
+    if score is None or score == old:
+        return
+    if old is not None:
+        raise FileExistsError(
+            f"{manifests.name_of(folder)} has the score {old}, which this one of {score} would "
+            "replace. Leave out score=, or save to another directory."
+        )
+    check()
+    manifests.add_score(folder, score)
 
 
 def _start(
