@@ -5,6 +5,7 @@ They need the extra `plot`.
 """
 
 import io
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -35,7 +36,7 @@ def loss(infos: Iterable[StepInfo], *, start: int = 0) -> Any:
     """Draws the loss and the gradient norm over the steps, and marks skipped steps.
 
     Args:
-      infos: the `StepInfo` of each step, in order.
+      infos: the `StepInfo` of each step, in order, or as `scan` has stacked them.
       start: the number of the first step.
 
     Returns:
@@ -57,7 +58,7 @@ def layers(infos: Iterable[StepInfo], *, start: int = 0, only: str = "") -> Any:
     """Draws each leaf's gradient norm, largest magnitude and mean over the steps.
 
     Args:
-      infos: the `StepInfo` of each step, in order.
+      infos: the `StepInfo` of each step, in order, or as `scan` has stacked them.
       start: the number of the first step.
       only: keeps the leaves whose path contains this.
 
@@ -81,7 +82,7 @@ def histograms(infos: Iterable[StepInfo], *, start: int = 0, only: str = "") -> 
     """Draws each leaf's gradient magnitudes, in the first and the last tenth of the steps.
 
     Args:
-      infos: the `StepInfo` of each step, in order.
+      infos: the `StepInfo` of each step, in order, or as `scan` has stacked them.
       start: the number of the first step.
       only: keeps the leaves whose path contains this.
 
@@ -104,7 +105,7 @@ def summary(infos: Iterable[StepInfo], *, start: int = 0, only: str = "") -> Any
     """Draws `loss`, and below it `layers` and `histograms` if the steps have their statistics.
 
     Args:
-      infos: the `StepInfo` of each step, in order.
+      infos: the `StepInfo` of each step, in order, or as `scan` has stacked them.
       start: the number of the first step.
       only: keeps the leaves whose path contains this.
 
@@ -162,6 +163,9 @@ def plan(plan: Plan) -> Any:
 
 
 def _fetch(infos: Iterable[StepInfo], start: int, only: str = "") -> _Run:
+    if isinstance(infos, StepInfo) and np.ndim(infos.skipped) == 1:  # As `scan` returns them.
+        stacked = jax.device_get(infos)
+        infos = [jax.tree.map(operator.itemgetter(i), stacked) for i in range(len(infos.skipped))]
     infos = list(infos)
     if not infos or not all(isinstance(info, StepInfo) for info in infos):
         raise ValueError(

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -36,6 +37,48 @@ def test_scalars_are_a_flat_dict_of_floats():
     by_leaf = run(histograms=True)[0].scalars()
     assert_close({name: by_leaf[name] for name in shared}, shared, 1e-6)
     assert (by_leaf["grad/a/w/norm"], by_leaf["grad/b/max"]) == (5, 12)
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_scalars_of_stacked_infos_list_those_of_each_step(steps):
+    step = jt.make_train_step(loss_fn, optax.sgd(0), histograms=True)
+    state = jt.train_init(jax.tree.map(np.zeros_like, GRADS), None, optax.sgd(0))
+    _, stacked = jax.lax.scan(step, state, np.array(SCALES[:steps])[:, None])
+    rows = [info.scalars() for info in run(histograms=True)[:steps]]
+    assert_close(stacked.scalars(), {name: [row[name] for row in rows] for name in rows[0]}, 1e-6)
+    assert jt.plot.loss(stacked).axes[0].lines[0].get_ydata().tolist() == SCALES[:steps]
+
+
+HALVING = optax.exponential_decay(1.0, 1, 0.5)
+INJECTED = optax.inject_hyperparams(optax.sgd)(HALVING)
+RATES = {
+    "injected": optax.chain(optax.clip(9.0), INJECTED),
+    "wrapped": jt.dynamic_loss_scale(optax.apply_if_finite(INJECTED, 3)),
+    "momentum": jt.momentum_sgd(HALVING, momentum=0.0),
+    "injected momentum": optax.inject_hyperparams(jt.momentum)(HALVING, momentum=0.0),
+    "line search": optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(3)),
+}
+
+
+def steps_of(optimizer, params):
+    """Returns the parameters after two steps along a gradient of ones, and the steps' scalars."""
+    step = jt.make_train_step(lambda params, *_: sum(jax.tree.leaves(params)), optimizer)
+    state, first = step(jt.train_init(params, None, optimizer), np.ones(1))
+    state, second = step(state, np.ones(1))
+    return state.params, first.scalars(), second.scalars()
+
+
+@pytest.mark.parametrize("name", RATES)
+def test_the_learning_rate_is_that_by_which_the_step_moved(name):
+    params, first, second = steps_of(RATES[name], 0.0)
+    assert (first["learning_rate"], second["learning_rate"]) == (1, -params - 1)
+
+
+def test_several_learning_rates_are_named_and_a_parameter_is_none():
+    parts = optax.partition({"body": INJECTED, "head": jt.momentum(2.0)}, ["body", "head"])
+    scalars = steps_of(parts, [0.0, 0.0])[2]
+    assert (scalars["learning_rate/body"], scalars["learning_rate/head"]) == (0.5, 2)
+    assert "learning_rate" not in steps_of(optax.adam(0.1), {"learning_rate": 0.0})[2]
 
 
 def test_histograms_count_magnitudes_as_numpy_does():

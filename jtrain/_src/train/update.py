@@ -18,6 +18,7 @@ from jtrain._src.cpu.skipping import when
 from jtrain._src.microbatch.plan import Plan
 from jtrain._src.microbatch.run import Devices
 from jtrain._src.optim.loss_scale import unscaled
+from jtrain._src.optim.rates import learning_rate_of
 from jtrain._src.optim.settle import lazy_leaves
 from jtrain._src.optim.updates import apply_updates
 from jtrain._src.sparse import rows, tables
@@ -107,7 +108,8 @@ class Recipe(NamedTuple):
         opt_state = precision.with_scale(opt_state, state.opt_state, go, overflowed, norm)
         written = select(go, result.state, picked(joined, result.state))
         model_state, moved = bound.parted(overwritten(joined, written))
-        info = StepInfo(result.loss, result.weight, result.metrics, stats, ~go, scale)
+        rate = learning_rate_of(opt_state)
+        info = StepInfo(result.loss, result.weight, result.metrics, stats, ~go, scale, rate)
         params = rejoined(params, state.params)
         new = {"params": params, "model_state": model_state, "opt_state": opt_state}
         return placed_like(state._replace(step=increment(state.step), **new), state), info, moved
