@@ -102,13 +102,13 @@ def tokenized(pairs: list[tuple[str, str]], tokenizer: Any, length: int) -> np.n
 
 def main(*args: str) -> tuple[float, float]:
     defaults = {"steps": 10, "batch": 256, "tokens": 64, "held_out": 512, "rate": 1e-4}
-    defaults |= {"model": MODEL, "memory": 1024, "checkpoint": "runs/contrastive_minilm"}
+    defaults |= {"model": MODEL, "memory": "1024", "checkpoint": "runs/contrastive_minilm"}
     options = parser(__doc__, **defaults).parse_args(args or None)
     pairs = read_pairs(options.text) if options.text else docstring_pairs()
     params, tokenizer = load(options.model)
     train, test = held_out(tokenized(pairs, tokenizer, options.tokens), options)
 
-    optimizer, memory = optax.adamw(options.rate), options.memory * 2**20
+    optimizer, memory = optax.adamw(options.rate), options.memory
     step = jt.make_train_step(loss_fn, optimizer, memory=memory)
 
     def recall(params: Any) -> float:

@@ -1,10 +1,12 @@
-"""What the two fine-tuning examples share: their options, and a loop that resumes."""
+"""What the fine-tuning examples share: their options, and a loop that resumes."""
 
 import argparse
 import contextlib
 import itertools
+import time
 from collections.abc import Callable
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import jax
@@ -16,6 +18,9 @@ from tokenizers import Tokenizer
 from tqdm import tqdm
 
 import jtrain as jt
+
+# A step is saved if it ends so long after the last one that was.
+SECONDS_AT_RISK = 20
 
 
 def parser(doc: str, **defaults: Any) -> argparse.ArgumentParser:
@@ -30,10 +35,20 @@ def parser(doc: str, **defaults: Any) -> argparse.ArgumentParser:
     add("--tokens", type=int, help="in an example (%(default)s)")
     add("--held-out", type=int, help="examples that are never trained on (%(default)s)")
     add("--rate", type=float, help="the learning rate (%(default)s)")
-    add("--memory", type=int, help="MiB of temporaries that a step may take (%(default)s)")
+    add(
+        "--memory",
+        type=budget,
+        help="MiB of temporaries that a step may take, or auto (%(default)s)",
+    )
     add("--checkpoint", type=Path, help="the folder to save in and resume from (%(default)s)")
     options.set_defaults(**defaults)
     return options
+
+
+def budget(text: str) -> int | str:
+    if text != "auto" and not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"needs a number of MiB or auto, got {text!r}")
+    return text if text == "auto" else int(text) * 2**20
 
 
 def read_text(path: Path) -> str:
@@ -48,13 +63,28 @@ def read_text(path: Path) -> str:
     return text
 
 
+def document(path: Path | None) -> str:
+    """Returns the text of a file, or else Python's language reference."""
+    if path:
+        return read_text(path)
+    # The reference repeats itself from topic to topic, so each paragraph is taken once.
+    return "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
+
+
+def packed(text: str, tokenizer: Any, length: int) -> np.ndarray:
+    """Cuts a text into rows of `length + 1` tokens, and pads the last."""
+    ids = np.array(tokenizer.encode(text).ids, np.int32)
+    return np.pad(ids, (0, -len(ids) % (length + 1)), constant_values=-1).reshape(-1, length + 1)
+
+
+def model_file(model: str, name: str) -> Path:
+    return Path(model, name) if Path(model).is_dir() else Path(hf_hub_download(model, name))
+
+
 def published(model: str) -> tuple[dict[str, np.ndarray], Tokenizer]:
     """Returns a model's weights by name, and its tokenizer."""
-    weights, tokenizer = (
-        str(Path(model, name)) if Path(model).is_dir() else hf_hub_download(model, name)
-        for name in ("model.safetensors", "tokenizer.json")
-    )
-    return load_file(weights), Tokenizer.from_file(tokenizer)
+    tokenizer = Tokenizer.from_file(str(model_file(model, "tokenizer.json")))
+    return load_file(model_file(model, "model.safetensors")), tokenizer
 
 
 def dense(weights: Any, name: str, x: jax.Array) -> jax.Array:
@@ -89,10 +119,12 @@ def fit(
     batches = train.batches(options.batch, seed=0, epochs=None, start=done, last="drop")
     remaining = itertools.islice(batches, max(options.steps - done, 0))
     with tqdm(remaining, initial=done, total=options.steps, unit="step") as progress:
+        saved = time.monotonic()
         for batch in progress:
             state, info = step(state, batch)
             progress.set_postfix(loss=f"{info.loss:.3f}")
-            if state.step % 5 == 0 or state.step == options.steps:
+            if time.monotonic() > saved + SECONDS_AT_RISK or state.step == options.steps:
+                saved = time.monotonic()
                 jt.checkpoint.save(options.checkpoint, state, keep=1, settings=settings, wait=False)
     jt.checkpoint.wait()
     after = score(state.params)

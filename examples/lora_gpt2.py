@@ -7,14 +7,13 @@ It downloads 350 MB from the Hugging Face hub. Without a file, it learns from Py
 reference, which comes with Python. Run it again to resume. LoRA is by Hu et al., 2021.
 """
 
-from pydoc_data.topics import topics
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from finetuning import dense, fit, held_out, layer_norm, parser, published, read_text
+from finetuning import dense, document, fit, held_out, layer_norm, packed, parser, published
 
 import jtrain as jt
 
@@ -59,23 +58,15 @@ def loss_fn(params: Any, state: None, batch: jt.Batch) -> jt.Loss:
     return jt.Loss(losses, weights=real)
 
 
-def packed(text: str, tokenizer: Any, length: int) -> np.ndarray:
-    """Cuts a text into rows of `length + 1` tokens, and pads the last."""
-    ids = np.array(tokenizer.encode(text).ids, np.int32)
-    return np.pad(ids, (0, -len(ids) % (length + 1)), constant_values=-1).reshape(-1, length + 1)
-
-
 def main(*args: str) -> tuple[float, float]:
     defaults = {"steps": 30, "batch": 16, "tokens": 128, "held_out": 32, "rate": 2e-3}
-    defaults |= {"model": MODEL, "memory": 512, "checkpoint": "runs/lora_gpt2"}
+    defaults |= {"model": MODEL, "memory": "512", "checkpoint": "runs/lora_gpt2"}
     options = parser(__doc__, **defaults).parse_args(args or None)
-    # The reference repeats itself from topic to topic, so each paragraph is taken once.
-    reference = "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
-    text = read_text(options.text) if options.text else reference
+    text = document(options.text)
     params, tokenizer = load(options.model)
     train, test = held_out(packed(text, tokenizer, options.tokens), options)
 
-    optimizer, memory = optax.adamw(options.rate), options.memory * 2**20
+    optimizer, memory = optax.adamw(options.rate), options.memory
     step = jt.make_train_step(loss_fn, optimizer, memory=memory, trainable=TRAINABLE)
     state = jt.train_init(params, None, optimizer, trainable=TRAINABLE)
 

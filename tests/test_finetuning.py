@@ -1,7 +1,8 @@
-"""The two examples on published weights, which are downloaded from the Hugging Face hub."""
+"""The examples on published weights, which are downloaded from the Hugging Face hub."""
 
 import contrastive_minilm
 import jax
+import long_document
 import lora_gpt2
 import numpy as np
 import optax
@@ -59,6 +60,27 @@ def test_minilm_gives_pytorchs_embeddings_and_the_whole_gradient(torch):
     check_gradient(contrastive_minilm.loss_fn, params, rows, vectors)
 
 
+@pytest.mark.pytorch
+def test_smollm2_gives_pytorchs_logits_and_a_step_on_8192_tokens_fits_a_gibibyte(torch):
+    from transformers import AutoModelForCausalLM
+
+    lora, base, tokenizer = long_document.load()
+    tokens = np.array(tokenizer.encode(" ".join(TEXTS)).ids)
+    with torch.no_grad():
+        model = AutoModelForCausalLM.from_pretrained(long_document.MODEL, dtype=torch.float32)
+        want = model(torch.tensor(tokens[None])).logits[0]
+    assert_close(jax.jit(long_document.logits)(lora, base, tokens), want.numpy(), 1e-4)
+    adamw, document = optax.adamw(1e-3), np.ones((1, 8193), np.int32)
+    step = jt.make_train_step(long_document.loss_fn, adamw, memory=2**30)
+    assert temporary_bytes(step, jt.train_init(lora, None, adamw), document, base) <= 2**30
+
+
+def test_a_short_run_on_one_document_lowers_the_perplexity(tmp_path, capsys):
+    options = "--steps", "3", "--tokens", "96", "--held-out", "2", "--memory", "auto"
+    before, after = long_document.main(*options, "--checkpoint", str(tmp_path))
+    assert after < before and 'memory="auto" found' in capsys.readouterr().out
+
+
 def test_a_step_on_1024_pairs_fits_a_gibibyte():
     params, adamw = jax.eval_shape(lambda: contrastive_minilm.load()[0]), optax.adamw(1e-4)
     step = jt.make_train_step(contrastive_minilm.loss_fn, adamw, memory=2**30)
@@ -85,7 +107,7 @@ def test_a_short_contrastive_run_on_a_users_file_raises_the_recall_and_resumes(t
     assert "6/6" in capsys.readouterr().err.splitlines()[-1]
 
 
-@pytest.mark.parametrize("example", [lora_gpt2, contrastive_minilm])
+@pytest.mark.parametrize("example", [lora_gpt2, contrastive_minilm, long_document])
 @pytest.mark.parametrize(
     ("text", "encoding"), [("café\tthé", "cp1252"), ("a\tb", "utf-16"), ("a\tb", "utf-16-le")]
 )

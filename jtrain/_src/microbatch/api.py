@@ -89,8 +89,10 @@ def microbatch(
 
 
 def check_budget(memory: Any) -> Memory:
-    if memory is None or (isinstance(memory, str) and memory == "auto"):
-        return memory
+    if memory is None:
+        return None
+    if isinstance(memory, str) and memory == "auto":
+        return "auto"
     if isinstance(memory, bool) or not isinstance(memory, numbers.Real):
         raise TypeError(
             f'memory must be a number of bytes, such as 2 * 2**30, or "auto", got {memory!r}.'
