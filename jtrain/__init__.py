@@ -7,6 +7,8 @@ from jtrain._src.core.sharding import fsdp
 from jtrain._src.data.dataset import DistributedDataset
 from jtrain._src.data.mixture import mix
 from jtrain._src.data.stream import stream
+from jtrain._src.evaluation.api import evaluate, predict, recalibrate
+from jtrain._src.evaluation.tally import Evaluation
 from jtrain._src.microbatch.api import microbatch
 from jtrain._src.microbatch.plan import Plan
 from jtrain._src.nn.batchnorm import (
@@ -33,11 +35,9 @@ from jtrain._src.stats import GradientStats, format_stats, grad_stats
 from jtrain._src.targets.gpu import compile_only_devices
 from jtrain._src.train.accumulate import Accumulated, accumulate_grads
 from jtrain._src.train.check import check_split
-from jtrain._src.train.evaluate import evaluate, predict, recalibrate
 from jtrain._src.train.info import StepInfo
 from jtrain._src.train.state import TrainState, train_init
 from jtrain._src.train.step import make_train_step
-from jtrain._src.train.tally import Evaluation
 
 __all__ = [
     "Accumulated",

@@ -29,7 +29,7 @@ from jtrain._src.checkpoint.hosts import Hosts
 from jtrain._src.core.checks import check_alive, check_flags, check_int
 from jtrain._src.core.host import to_host
 from jtrain._src.core.tree import PyTree
-from jtrain._src.sparse.stale import mark_unsettled
+from jtrain._src.sparse.stale import as_stored, as_unsettled
 from jtrain._src.train.state import TrainState
 
 __all__ = ["restore", "save", "wait"]
@@ -175,10 +175,11 @@ def _restored(folder: Any, like: T, settings: dict[str, Any], only: str | None) 
     )
     stored = {path: (arrays.get(i), entries[i]) for i, path in zip(numbers, held, strict=True)}
     found = {p: leaves.from_stored(*stored.get(p, (None, kinds[p])), x) for p, x in named.items()}
-    for path in found.keys() & stale:
-        mark_unsettled(found[path])
-    values = iter(found.values())
-    return jax.tree.map(lambda leaf: leaf if callable(leaf) else next(values), like)
+    values, (like, unsettled) = iter(found.values()), as_stored(like)
+    tree = jax.tree.map(lambda leaf: leaf if callable(leaf) else next(values), like)
+    # A part comes settled. A whole tree is at least as unsettled as `like`.
+    names = {path.removeprefix("train_state") for path in stale}
+    return as_unsettled(tree, names if only else names | unsettled)
 
 
 def _step_of(tree: PyTree, step: Any) -> int:

@@ -25,6 +25,7 @@ LAYERS = [
     "optim",
     "data",
     "train",
+    "evaluation",
     "checkpoint",
     "plot",
     "integrations",
@@ -63,6 +64,32 @@ def test_one_module_imports_the_unstable_parts_of_jax():
         assert not any(name.startswith("jax._src") for name in names), path
         unstable = any(name.startswith(("jax.extend", "jax.interpreters")) for name in names)
         assert unstable == (path.name == "extend.py"), path
+
+
+def hidden_channels(source):
+    """Yields the lines that change an object's class or attributes, or test an error's text."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        swaps = isinstance(node, ast.Attribute) and node.attr == "__class__"
+        sets = isinstance(node, ast.Name) and node.id == "setattr"
+        if swaps or sets or isinstance(node, ast.Global):
+            yield node.lineno
+    for handler in (n for n in ast.walk(tree) if isinstance(n, ast.ExceptHandler) and n.name):
+        texts = {f"str({handler.name})", f"repr({handler.name})"}
+        for node in ast.walk(handler):
+            if isinstance(node, ast.Assign) and ast.unparse(node.value) in texts:
+                texts.update(map(ast.unparse, node.targets))
+        for test in (n.test for n in ast.walk(handler) if isinstance(n, ast.If | ast.IfExp)):
+            if texts & {ast.unparse(n) for n in ast.walk(test) if isinstance(n, ast.expr)}:
+                yield test.lineno
+
+
+def test_data_travels_in_arguments_and_results():
+    branch = "try: f()\nexcept E as e:\n text = str(e)\n if 'a' in text.lower(): g()"
+    for sample in ("x.__class__ = A", "setattr(x, 'a', 1)", branch):
+        assert list(hidden_channels(sample)), sample
+    for path in (ROOT / "jtrain").rglob("*.py"):
+        assert list(hidden_channels(path.read_text())) == [], path
 
 
 def test_a_missing_extra_names_its_install_command():

@@ -21,7 +21,7 @@ def main() -> int:
         return _run(options)
     except ModuleNotFoundError as error:
         hint = f'{error}. In a clone of jtrain, run: pip install ".[demo]"'
-        message = str(error) if "pip install" in str(error) else hint
+        message = hint if error.name else str(error)  # jtrain's own has the command, and no name.
     except (OSError, ValueError) as error:
         message = str(error)
     except KeyboardInterrupt:

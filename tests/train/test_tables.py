@@ -154,6 +154,9 @@ def test_an_unsettled_table_is_refused_outside_the_step():
         jt.evaluate(table_loss, run.params, None, [ids])
     with pytest.raises(ValueError, match="settle"):
         jt.lookup(run.params["embed"], ids)
+    copied = jax.jit(lambda params: jax.tree.map(jnp.copy, params))(run.params)
+    with pytest.raises(ValueError, match="settle"):
+        jt.evaluate(table_loss, copied, None, [ids])
     assert (
         jt.evaluate(table_loss, jt.settle(run.params, run.opt_state)[0], None, [ids + 1]).loss
         == 0.25

@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh
 from jtrain._src.checkpoint.checksum import HOST_MEMORY, bits_of, checksums
 from jtrain._src.core.host import to_host
 from jtrain._src.core.tree import PyTree, dtype_of, is_key, named_leaves
+from jtrain._src.sparse.stale import as_stored
 from jtrain._src.train.state import TrainState
 
 # What the manifest says of one leaf.
@@ -35,7 +36,7 @@ _AS_BYTES = {"uint2", "uint4", "float8_e4m3"}
 def leaves_of(tree: PyTree, root: str | None = None) -> dict[str, Any]:
     """Returns the leaves by path. Functions, as in an equinox module, are not among them."""
     state = isinstance(tree, TrainState)
-    named = named_leaves(tree, root or ("train_state" if state else "tree"))
+    named = named_leaves(as_stored(tree)[0], root or ("train_state" if state else "tree"))
     return {path: _in_jax(x) if state else x for path, x in named if not callable(x)}
 
 

@@ -56,11 +56,13 @@ def settle(
             continue
         ledger = read(dict.fromkeys(table[1:]))
         factors, cleared = _pending(*(ledger[i] for i in table[1:]))
-        if np.array_equal(factors, cleared.owed):
-            continue
-        if root is None:
+        owes = not np.array_equal(factors, cleared.owed)
+        # As from the step, a table with untouched rows is unsettled even if they owe nothing.
+        if root is None and (owes or not np.array_equal(ledger[table.since], cleared.since)):
             stale.append(PARAMS + name)
-        elif root == OPT_STATE:
+        if root is None or not owes:
+            continue
+        if root == OPT_STATE:
             velocity = arrays[table.velocity]
             arrays[table.velocity] = _caught_up(factors, velocity, velocity)[1]
             arrays[table.owed], arrays[table.since] = cleared

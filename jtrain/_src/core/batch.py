@@ -98,17 +98,5 @@ def map_rows(fn: Callable[..., Any], tree: PyTree, *rest: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf, *xs: fn(leaf, *xs) if np.ndim(leaf) else leaf, tree, *rest)
 
 
-def pad(batch: Batch, size: int) -> Batch:
-    """Gives the batch a boolean mask, and appends masked rows until it has `size`."""
-    real = batch_size(batch)
-    mask = jnp.ones(real, bool) if batch.mask is None else jnp.asarray(batch.mask, bool)
-
-    def extend(leaf: jax.Array) -> jax.Array:
-        filler = jnp.zeros((size - real, *leaf.shape[1:]), jnp.asarray(leaf).dtype)
-        return jnp.concatenate([leaf, filler]) if size > real else jnp.asarray(leaf)
-
-    return map_rows(extend, batch._replace(mask=mask))
-
-
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple

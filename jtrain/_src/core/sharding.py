@@ -1,7 +1,7 @@
 """How arrays lie on a mesh, and a way to shard parameters."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -88,6 +88,18 @@ def data_axes_of(mesh: Any, data_axes: Any) -> tuple[Hashable, ...]:
     return mesh.axis_names[:1] if data_axes is None else mesh_axes("data_axes", data_axes, mesh)
 
 
+def sharding_of(leaf: Any) -> NamedSharding | None:
+    """Returns how an array lies on a mesh, if that can be seen. A traced one shows its type's."""
+    known = jax.typeof(leaf) if isinstance(leaf, jax.core.Tracer) else leaf
+    sharding = getattr(known, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) else None
+
+
+def first_sharding(tree: PyTree, wanted: Callable[[NamedSharding], Any]) -> NamedSharding | None:
+    """Finds the mesh of a call that names none, by the first array that lies on a wanted one."""
+    return next(filter(wanted, filter(None, map(sharding_of, jax.tree.leaves(tree)))), None)
+
+
 def spec_of(leaf: Any, mesh: Any) -> PartitionSpec:
     """Returns how an array is sharded over a mesh, where one that lies elsewhere is replicated.
 
@@ -105,8 +117,8 @@ def device_bytes(x: Any, spec: PartitionSpec | None = None, mesh: Any = None) ->
     if is_host(kind) or kind.dtype == jax.dtypes.float0:
         return 0
     if spec is None:
-        own = kind.sharding if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
-        spec, mesh = getattr(own, "spec", PartitionSpec()), getattr(own, "mesh", None)
+        own = sharding_of(x)
+        spec, mesh = (own.spec, own.mesh) if own else (PartitionSpec(), None)
     names = axis_names(*(part for part in spec if part is not PartitionSpec.UNCONSTRAINED))
     return kind.size * kind.dtype.itemsize // math.prod(mesh.shape[name] for name in names)
 

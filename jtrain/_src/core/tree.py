@@ -29,6 +29,17 @@ def is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def floats_of(tree: PyTree) -> list[Any]:
+    return list(filter(is_float, jax.tree.leaves(tree)))
+
+
+def with_floats(tree: PyTree, floats: list[Any]) -> PyTree:
+    rest = iter(floats)
+    return structure_of(tree).unflatten(
+        next(rest) if is_float(leaf) else leaf for leaf in jax.tree.leaves(tree)
+    )
+
+
 def wide_dtype(*dtypes: DTypeLike) -> np.dtype:
     """Returns the dtype to take sums in: the widest of `dtypes`, and at least float32."""
     floats = [jnp.dtype(d) for d in dtypes if jnp.issubdtype(d, jnp.inexact)]

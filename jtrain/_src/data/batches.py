@@ -12,7 +12,8 @@ from jtrain._src.core.batch import Batch
 from jtrain._src.data import workers
 from jtrain._src.data.examples import Transform
 from jtrain._src.data.order import mixed, shuffled
-from jtrain._src.data.placement import Placement, padded
+from jtrain._src.data.padding import padded
+from jtrain._src.data.placement import Placement
 from jtrain._src.data.prefetch import ReadAhead
 from jtrain._src.data.reader import Reader
 from jtrain._src.data.sources import Source

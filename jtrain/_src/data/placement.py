@@ -143,14 +143,3 @@ def length_of(batch: Batch) -> int:
 
 def emptied(batch: Batch) -> Batch:
     return map_rows(lambda leaf: leaf[:0], batch)
-
-
-def padded(batch: Batch, size: int) -> Batch:
-    """Appends zeros on the host, and so masked rows, until there are `size`."""
-
-    def extend(leaf: np.ndarray) -> np.ndarray:
-        shape, blank = (size - len(leaf), *leaf.shape[1:]), leaf.dtype == object
-        filler = np.full(shape, "", object) if blank else np.zeros(shape, leaf.dtype)
-        return np.concatenate([leaf, filler]) if len(filler) else leaf
-
-    return map_rows(extend, batch)

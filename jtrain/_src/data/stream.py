@@ -15,12 +15,12 @@ from jtrain._src.core.intake import native, stays_on_host
 from jtrain._src.core.tree import PyTree
 from jtrain._src.data.agreement import from_each_process, gathered, processes_of
 from jtrain._src.data.columns import columns, of_one_kind
+from jtrain._src.data.padding import padded
 from jtrain._src.data.placement import (
     by_rows,
     emptied,
     joined,
     length_of,
-    padded,
     plan_placement,
     rows_of,
     shards_of,

@@ -13,7 +13,7 @@ from jtrain._src.core.checks import check_int
 from jtrain._src.core.collectives import axis_names
 from jtrain._src.core.extend import core
 from jtrain._src.core.jaxprs import expanded, hoisted
-from jtrain._src.core.sharding import data_axes_of
+from jtrain._src.core.sharding import data_axes_of, first_sharding
 from jtrain._src.core.tree import PyTree, named_leaves
 from jtrain._src.microbatch.compiler import on_mesh
 from jtrain._src.microbatch.plan import Decision, Memory, Plan, Request, decide
@@ -224,8 +224,9 @@ def _is_eager() -> bool:
 
 def _explicit_mesh(arrays: Sequence[Any]) -> Any:
     """Returns the Explicit mesh that is in the arguments' types or is set, if there is one."""
-    meshes = [jax.typeof(x).sharding.mesh for x in arrays] + [jax.sharding.get_abstract_mesh()]
-    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    found = first_sharding(arrays, lambda sharding: sharding.mesh.explicit_axes)
+    mesh = found.mesh.abstract_mesh if found else jax.sharding.get_abstract_mesh()
+    return mesh if mesh.explicit_axes else None
 
 
 def _axes(in_axes: PyTree, args: tuple[Any, ...]) -> list[int | None]:

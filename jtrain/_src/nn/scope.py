@@ -29,8 +29,8 @@ class Scope(NamedTuple):
         traced, to see what its mask reaches. Groups change nothing about that, but hide the rows.
     """
 
-    rows: int
-    masked: bool
+    rows: int = 0
+    masked: bool = False
     group: int | None = None
     axis: tuple[Hashable, ...] = ()
     partial: bool = False
@@ -68,9 +68,7 @@ def extent(
     state: Any, rows: int, has_mask: bool, axis_name: AxisName, group_size: int | None
 ) -> tuple[tuple[Hashable, ...], int | None]:
     """Returns the devices and the size of group that a call in training normalises over."""
-    name, scope = (
-        (state.name, state.scope) if isinstance(state, ScopedState) else ("x", Scope(0, False))
-    )
+    name, scope = (state.name, state.scope) if isinstance(state, ScopedState) else ("x", Scope())
     axis = axis_names(scope.axis, axis_name)
     if scope.evaluating:
         raise ValueError(

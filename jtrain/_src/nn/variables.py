@@ -44,7 +44,7 @@ def values_of(model: Any, *filters: Any) -> list[PyTree]:
     def stored(leaf: Any) -> Any:
         return leaf.get_raw_value() if isinstance(leaf, nnx.Variable) else leaf
 
-    parts = nnx.state(model, *filters)
+    parts: Any = nnx.state(model, *filters)
     return [nnx.to_pure_dict(part, stored) for part in (parts if len(filters) > 1 else [parts])]
 
 

@@ -102,7 +102,9 @@ def accumulate(
     ) -> tuple[PyTree, AccumulateState]:
         check_number("weight", weight)
         for name in find(updates, rows.Rows, "grads"):
-            raise TypeError(f"{name} is a Rows, but accumulate sums whole tables. {rows.DENSIFY}")
+            raise rows.NeedsDense(
+                f"{name} is a Rows, but accumulate sums whole tables. {rows.DENSIFY}"
+            )
         flatten_grads(updates, state.buffer)
         state = _add(state, updates, jnp.asarray(weight, state.window_weight.dtype))
         closes = (state.position >= every) | jnp.asarray(flush, bool)

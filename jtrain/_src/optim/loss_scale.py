@@ -9,7 +9,7 @@ import optax
 
 from jtrain._src.core.checks import check_int, check_number
 from jtrain._src.core.scalars import counter, increment
-from jtrain._src.core.tree import PyTree, is_float, select
+from jtrain._src.core.tree import PyTree, find, is_float, select
 from jtrain._src.optim.clip import scaled
 from jtrain._src.sparse import rows
 from jtrain._src.stats import grad_norm
@@ -100,6 +100,17 @@ def dynamic_loss_scale(
         return updates, adjusted(state, finite, ~finite, norm)._replace(inner_state=moved)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def scale_of(opt_state: optax.OptState) -> jax.Array | None:
+    """Returns the loss scale, if an optimizer has one."""
+    outer = list(find(opt_state, LossScaleState).values())
+    if len(outer) > 1 or any(find(state.inner_state, LossScaleState) for state in outer):
+        raise ValueError(
+            "The optimizer holds dynamic_loss_scale twice, but a loss has one scale. Wrap the "
+            "whole optimizer in it, once."
+        )
+    return outer[0].loss_scale if outer else None
 
 
 def unscaled(grads: PyTree, scale: jax.Array) -> PyTree:

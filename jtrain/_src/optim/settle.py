@@ -12,6 +12,7 @@ from jtrain._src.core.tree import PyTree, cast_like, find, named_leaves, replace
 from jtrain._src.optim.trainer import MomentumSGDState
 from jtrain._src.sparse import lazy as lazy_rows
 from jtrain._src.sparse.lazy import Backlog, RowBacklog
+from jtrain._src.sparse.stale import as_stored, as_unsettled
 
 
 def settle(params: PyTree, opt_state: optax.OptState) -> tuple[PyTree, optax.OptState]:
@@ -42,6 +43,7 @@ def settle(params: PyTree, opt_state: optax.OptState) -> tuple[PyTree, optax.Opt
       - Carpenter, Lazy Sparse Stochastic Gradient Descent for Regularized Multinomial Logistic
         Regression, 2008.
     """
+    params, unsettled = as_stored(params)
     leaves = dict(named_leaves(params, ""))
 
     def catch_up(name: str, state: MomentumSGDState) -> MomentumSGDState:
@@ -57,10 +59,11 @@ def settle(params: PyTree, opt_state: optax.OptState) -> tuple[PyTree, optax.Opt
             own[path] = leaves[path]
         own, state = _each_replica(_settled, state, (own, state))
         leaves.update(own)
+        unsettled.difference_update(own)
         return state
 
     opt_state = replace(opt_state, MomentumSGDState, catch_up)
-    return structure_of(params).unflatten(leaves.values()), opt_state
+    return as_unsettled(structure_of(params).unflatten(leaves.values()), unsettled), opt_state
 
 
 @jax.jit

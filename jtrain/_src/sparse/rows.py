@@ -13,6 +13,10 @@ from jtrain._src.core.tree import PyTree, dtype_of, expand, find, named_leaves, 
 DENSIFY = "Put jtrain.densify() before every transformation that does not know Rows."
 
 
+class NeedsDense(TypeError):
+    """A transformation that does not know `Rows` got some."""
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Rows:
@@ -83,7 +87,7 @@ def dense_shapes(tree: PyTree) -> PyTree:
 def _checked(name: str, rows: Rows) -> Rows:
     ids, values = jnp.asarray(rows.ids), jnp.asarray(rows.values)
     if dtype_of(rows._seal) != np.bool_ or not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(
+        raise NeedsDense(
             f"{name} is a Rows whose ids ({ids.dtype}) are not integers, or went through a "
             f"transformation that took them for gradients. {DENSIFY}"
         )

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jtrain._src.core.batch import Batch
-from jtrain._src.core.tree import PyTree, cast_like, is_float, widen
+from jtrain._src.core.tree import PyTree, cast_like, dtype_of, is_float, widen
 from jtrain._src.microbatch.run import Devices
 from jtrain._src.sparse import rows
 from jtrain._src.sparse.lazy import catch_up, pending
@@ -26,28 +26,38 @@ def find_tables(
 ) -> dict[str, Table]:
     """Returns the tables by path, for a batch whose masked rows repeat a real one."""
     mask: Any = batch.mask
+    tables = {}
+    for name, (table, parts) in _listed(sparse(batch.data), params).items():
+        ids = jnp.concatenate([jnp.ravel(part).astype(int) for part in parts])
+        ids = jnp.where(mask.any() & (ids >= 0) & (ids < len(table)), ids, len(table))
+        if devices.mesh is not None:
+            ids = jax.lax.with_sharding_constraint(ids, jax.NamedSharding(devices.mesh, jax.P()))
+        like = jax.ShapeDtypeStruct(table.shape, table.dtype)
+        tables[name] = Table(like, jnp.sort(ids, stable=False))
+    return tables
+
+
+def listed_names(sparse: Callable[[PyTree], PyTree], params: PyTree, batch: Batch) -> set[str]:
+    """Returns the paths that `find_tables` would, from shapes alone."""
+    data = jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x), dtype_of(x)), batch.data)
+    return set(_listed(jax.eval_shape(sparse, data), params))
+
+
+def _listed(ids_by_table: PyTree, params: PyTree) -> dict[str, tuple[Any, list[Any]]]:
+    """Returns each table that `sparse` has named, by path, with its arrays of ids."""
     by_keys = {_keys(path): (path, leaf) for path, leaf in jax.tree.leaves_with_path(params)}
-    listed: dict[tuple[str, ...], list[jax.Array]] = {}
-    for path, ids in jax.tree.leaves_with_path(sparse(batch.data)):
+    listed: dict[str, tuple[Any, list[Any]]] = {}
+    for path, ids in jax.tree.leaves_with_path(ids_by_table):
         keys, name = _keys(path), f"sparse(data){jax.tree_util.keystr(path)}"
         owner = next((keys[:n] for n in range(len(keys) + 1) if keys[:n] in by_keys), None)
         if owner is None or not is_float(by_keys[owner][1]) or not by_keys[owner][1].ndim:
             known = ", ".join(jax.tree_util.keystr(path) for path, _ in by_keys.values())
             raise ValueError(f"{name} names no table. Nest it as params is nested: {known}.")
-        ids = jnp.asarray(ids)
-        if not jnp.issubdtype(ids.dtype, jnp.integer):
-            raise TypeError(f"{name} must hold integer ids, got {ids.dtype}.")
-        listed.setdefault(owner, []).append(ids.ravel().astype(int))
-
-    tables = {}
-    for owner, parts in listed.items():
-        (path, table), ids = by_keys[owner], jnp.concatenate(parts)
-        ids = jnp.where(mask.any() & (ids >= 0) & (ids < len(table)), ids, len(table))
-        if devices.mesh is not None:
-            ids = jax.lax.with_sharding_constraint(ids, jax.NamedSharding(devices.mesh, jax.P()))
-        like = jax.ShapeDtypeStruct(table.shape, table.dtype)
-        tables[jax.tree_util.keystr(path)] = Table(like, jnp.sort(ids, stable=False))
-    return tables
+        if not jnp.issubdtype(dtype_of(ids), jnp.integer):
+            raise TypeError(f"{name} must hold integer ids, got {dtype_of(ids)}.")
+        place, table = by_keys[owner]
+        listed.setdefault(jax.tree_util.keystr(place), (table, []))[1].append(ids)
+    return listed
 
 
 def _keys(path: Any) -> tuple[str, ...]:

@@ -9,17 +9,25 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from jtrain._src.core.batch import Batch, PaddingError, as_batch
-from jtrain._src.core.checks import check_arrays, check_flags, check_key
+from jtrain._src.core.checks import check_flags
 from jtrain._src.core.collectives import AxisName, psum
+from jtrain._src.core.placing import specs_of
 from jtrain._src.core.programs import Traced
 from jtrain._src.core.spaces import on_device
-from jtrain._src.core.tree import PyTree, cast_like, divide, is_float, overwritten, widen
+from jtrain._src.core.tree import (
+    PyTree,
+    cast_like,
+    divide,
+    floats_of,
+    is_float,
+    overwritten,
+    widen,
+    with_floats,
+)
 from jtrain._src.microbatch.plan import Memory
-from jtrain._src.sparse.stale import check_settled
 from jtrain._src.stats import grad_norm
 from jtrain._src.train import model_state, pieces
-from jtrain._src.train.call import LossFn, floats_of, gradient, with_floats
-from jtrain._src.train.devices import specs_of
+from jtrain._src.train.call import LossFn, check_model, gradient
 from jtrain._src.train.extra import Bound, checked_extra, write_back
 from jtrain._src.train.frozen import rejoined, thawed
 from jtrain._src.train.pieces import Totals
@@ -119,35 +127,38 @@ def accumulate_grads(
       - McCandlish et al., An Empirical Model of Large-Batch Training, 2018, for the noise scale.
     """
     batch, split = as_batch(batch), checked_split(micro_batches, memory, norm_over, axis=axis_name)
-    check_arrays(params=params, state=state)
-    check_settled(params, "params")
-    check_key(key)
+    check_model(params, state, key)
     check_flags(noise_scale=noise_scale)
     trained, dtype = thawed(trainable, params), checked_dtype(compute_dtype)
     frozen = jax.tree.map(lambda x, own: x if own is None else None, params, trained)
     fixed = loss_fn, split, dtype, bool(noise_scale)
     args = trained, state, batch, (key, checked_extra(extra), frozen)
-    result, moved = Traced(functools.partial(_placed, *fixed), *args)(*args)
+    result, moved = Traced(functools.partial(on_any_devices, *fixed), *args)(*args)
     write_back(extra, moved)
     return result._replace(params=overwritten(params, result.params) if result.params else None)
 
 
-def _placed(
+def on_any_devices(
     loss_fn: LossFn, split: Split, dtype: Any, noise: bool, params: Any, state: Any, *args: Any
 ) -> tuple[Accumulated, dict[str, jax.Array]]:
+    """`accumulate`, on the arguments' mesh. `args` are the batch and `(key, extra, frozen)`.
+
+    The result has the whole new state. With it come the variables of second networks that moved.
+    """
+
     def local(split: Split, params: Any, state: Any, batch: Batch, rest: Any) -> Any:
         key, extra, frozen = rest
         bound = Bound(loss_fn, extra, dtype)
 
         def of_trained(params: PyTree, *args: Any) -> Any:
-            return bound.loss_fn(rejoined(params, frozen), *args)
+            return bound.loss_fn(params if frozen is None else rejoined(params, frozen), *args)
 
         joined = bound.joined(state)
         result = accumulate(of_trained, split, params, joined, keyed(batch, key, split), noise)
         state, moved = bound.parted(overwritten(joined, result.state))
         return result._replace(state=state), moved
 
-    automatic = split.micro_batches > 1 or split.memory is not None
+    automatic = split.request.micro_batches != 1
     placed = located(split, args[0], (params, args[1]), automatic)
     grads, new = (specs_of(tree, placed.devices.mesh) for tree in (params, state))
     specs = Accumulated._make([PartitionSpec()] * 7)._replace(grads=grads, state=new)
@@ -168,7 +179,7 @@ def accumulate(
         return _means(totals, split, params, state)
 
     apart: Any = None
-    if split.shows_pieces or noise:
+    if split.scope.partial or noise:
         try:
             apart = pieces.each_device(piecewise, split, (params, state), batch)
         except PaddingError as error:
@@ -176,7 +187,7 @@ def accumulate(
                 f"{error} With norm_over='micro_batch' or noise_scale, the pieces are padded to "
                 "one size, so micro_batches, devices and groups must also divide every batch."
             ) from None
-    if split.shows_pieces:
+    if split.scope.partial:
         return apart
     fn, args = whole_gradient(loss_fn, split, params, state, batch)
     grads, outcome = fn(*args)
@@ -194,14 +205,14 @@ def whole_gradient(
 
 def _means(totals: Totals, split: Split, params: PyTree, old: PyTree) -> Accumulated:
     """Sums over the user's own devices, in one all-reduce, and divides once."""
-    grads, sums, written, spread = totals
+    (grads, sums, written, spread), axis = totals, split.scope.axis
     before = written.taken_from(params, old)
-    change = model_state.change(before, written, sums.examples) if split.axis else None
+    change = model_state.change(before, written, sums.examples) if axis else None
     grads, sums, change, spread = psum(
-        (list(map(widen, on_device(grads))), sums, change, spread), split.axis
+        (list(map(widen, on_device(grads))), sums, change, spread), axis
     )
-    if split.axis:
-        written = model_state.averaged(before, written, change, sums.examples, split.axis)
+    if axis:
+        written = model_state.averaged(before, written, change, sums.examples, axis)
     divisor = sums.weight * sums.seed
     means = [divide(total, divisor) for total in grads]
     zeros = jax.tree.map(lambda leaf: leaf if is_float(leaf) else jnp.zeros_like(leaf), params)

@@ -8,20 +8,21 @@ import jax
 import jax.numpy as jnp
 
 from jtrain._src.core.batch import Batch, Loss, batch_size
-from jtrain._src.core.checks import check_alike
+from jtrain._src.core.checks import check_alike, check_arrays, check_key
 from jtrain._src.core.tree import (
     PyTree,
     find,
-    is_float,
+    floats_of,
     named_leaves,
     overwritten,
     replace,
     select,
-    structure_of,
+    with_floats,
 )
 from jtrain._src.nn.batchnorm import BatchNormState
 from jtrain._src.nn.scope import Scope, ScopedState, Seen
-from jtrain._src.train.masking import check_masked, needs_mask, row_axes
+from jtrain._src.sparse.stale import check_settled
+from jtrain._src.trails.masking import check_masked, needs_mask, row_axes
 from jtrain._src.train.objective import Sums, add_up, as_loss, may_have_rows
 from jtrain._src.train.written import Written, by_name, really_written
 
@@ -120,15 +121,10 @@ def gradient(
     return grads, Outcome(sums, written._replace(state=written.state | carried), seen)
 
 
-def floats_of(tree: PyTree) -> list[Any]:
-    return list(filter(is_float, jax.tree.leaves(tree)))
-
-
-def with_floats(tree: PyTree, floats: list[Any]) -> PyTree:
-    rest = iter(floats)
-    return structure_of(tree).unflatten(
-        next(rest) if is_float(leaf) else leaf for leaf in jax.tree.leaves(tree)
-    )
+def check_model(params: PyTree, state: PyTree, key: Any) -> None:
+    check_arrays(params=params, state=state)
+    check_settled(params, "params")
+    check_key(key)
 
 
 def handed(state: PyTree, scope: Scope) -> PyTree:
@@ -175,12 +171,21 @@ def _given(batch: Batch) -> str:
     return f"loss_fn got a Batch. batch.data is {shapes}, and batch.keys is {keys}."
 
 
+def _traces(loss_fn: LossFn, scope: Scope, params: PyTree, state: PyTree, batch: Batch) -> bool:
+    try:
+        jax.eval_shape(lambda: as_loss(loss_fn(params, handed(state, scope), batch)))
+    except (TypeError, ValueError, AttributeError):
+        return False
+    return True
+
+
 def _call(loss_fn: LossFn, scope: Scope, params: PyTree, state: PyTree, batch: Batch) -> Called:
     try:
         loss = as_loss(loss_fn(params, handed(state, scope), batch))
     except (TypeError, ValueError, AttributeError) as error:
         error.add_note(_given(batch))
-        if scope.partial and "structure" in str(error) and "seen" in str(error).lower():
+        # Only in a partial scope does a layer's state grow with each call, which a loop refuses.
+        if scope.partial and _traces(loss_fn, scope._replace(partial=False), params, state, batch):
             raise ValueError(
                 "A batch norm's state is carried through a loop, or moves in only one branch of a "
                 "cond. recalibrate and norm_over='micro_batch' cannot tell its calls apart. Use a "

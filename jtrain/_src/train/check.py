@@ -1,6 +1,7 @@
 """Checking that a user's own model gives the same step on every split."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -9,18 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jtrain._src.core.batch import Batch, PaddingError, as_batch, batch_size, pad
-from jtrain._src.core.checks import check_arrays, check_key
+from jtrain._src.core.batch import Batch, PaddingError, as_batch, batch_size
 from jtrain._src.core.host import from_host, to_host
 from jtrain._src.core.jaxprs import equations
 from jtrain._src.core.text import format_table
-from jtrain._src.core.tree import PyTree, dtype_of, is_float, named_leaves, overwritten
-from jtrain._src.sparse.stale import check_settled
-from jtrain._src.train.accumulate import Accumulated, accumulate
-from jtrain._src.train.call import LossFn
-from jtrain._src.train.extra import Bound, checked_extra
-from jtrain._src.train.split import Split, checked_split, on_devices
-from jtrain._src.train.whole import keyed
+from jtrain._src.core.tree import PyTree, dtype_of, is_float, named_leaves
+from jtrain._src.data.padding import pad
+from jtrain._src.train.accumulate import Accumulated, on_any_devices
+from jtrain._src.train.call import LossFn, check_model
+from jtrain._src.train.extra import checked_extra
+from jtrain._src.train.split import Split, checked_split
 
 _PARTS = ("loss", "gradient", "state")
 _PADDING = (
@@ -108,29 +107,21 @@ def check_split(
       True
     """
     whole_split = checked_split(norm_over=norm_over)
-    check_arrays(params=params, state=state)
-    extra = checked_extra(extra)
-    check_settled(params, "params")
-    check_key(key)
-    params, batch, rest = jax.tree.map(
-        lambda leaf: from_host(to_host(leaf), leaf), (params, as_batch(batch), (state, key, extra))
-    )
+    check_model(params, state, key)
+    given = params, state, as_batch(batch), (key, checked_extra(extra), None)
+    params, state, batch, rest = jax.tree.map(lambda leaf: from_host(to_host(leaf), leaf), given)
     size = batch_size(batch)
     if size < 2:
         raise ValueError(f"check_split needs a batch of two examples or more to cut, got {size}.")
 
-    def local(split: Split, params: PyTree, batch: Batch, rest: Any) -> Accumulated:
-        state, key, extra = rest
-        bound = Bound(loss_fn, extra)
-        state = bound.joined(state)
-        result = accumulate(bound.loss_fn, split, params, state, keyed(batch, key, split))
-        return result._replace(state=overwritten(state, result.state))
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(split: Split, *args: Any) -> Accumulated:
+        return on_any_devices(loss_fn, split, None, False, *args)[0]
 
-    run = jax.jit(on_devices, static_argnums=(0, 1))
     nudged, jitters = _nudged(params), []
 
     def result(split: Split, batch: Batch) -> Accumulated:
-        both = [run(local, split, p, batch, rest) for p in (nudged, params)]
+        both = [run(split, p, state, batch, rest) for p in (nudged, params)]
         jitters.append(_Row("", _differences(*both)))
         return both[1]
 
@@ -154,7 +145,7 @@ def check_split(
         rows.append(compare(f"{devices} devices", checked_split(1, None, norm_over, mesh)))
     rows.append(compare("padding", whole_split, pad(batch, 2 * size)))
 
-    program = run.trace(local, whole_split, params, batch, rest).jaxpr.jaxpr
+    program = run.trace(whole_split, params, state, batch, rest).jaxpr.jaxpr
     rounding = _rounding(list(equations(program)), jitters)
     causes = _causes(rows, rounding, norm_over)
     return SplitReport(not causes, _text(rows, rounding, causes))

@@ -16,6 +16,7 @@ from jtrain._src.core.intake import for_device
 from jtrain._src.core.tree import PyTree, find, named_leaves, overwritten, replace
 from jtrain._src.nn.masked import with_mask, without_mask
 from jtrain._src.nn.variables import put_together, taken_apart, values_of, within
+from jtrain._src.sparse.stale import check_settled
 from jtrain._src.train.call import LossFn
 from jtrain._src.train.objective import as_loss
 from jtrain._src.train.precision import computing_in
@@ -66,6 +67,7 @@ def checked_extra(extra: tuple[Any, ...]) -> tuple[PyTree, ...]:
         extra = (*extra, _Networks(_Static(graph), variables))
     extra = for_device(replace(extra, _loaded("equinox", "Module"), filtered), "extra")
     check_arrays(extra=extra)
+    check_settled(extra, "extra")
     return extra
 
 
@@ -118,7 +120,7 @@ class Bound:
             return self._fn(params, state, batch, *_filled(self._args, {})), None
         modules = self._nnx.merge(self._graph, with_mask(variables, batch.mask), copy=True)
         result = self._fn(params, state, batch, *_filled(self._args, modules))
-        return result, without_mask(within(*values_of(modules, ...), variables))
+        return result, without_mask(within(values_of(modules, ...)[0], variables))
 
     def joined(self, state: PyTree) -> PyTree:
         """Returns the state that `loss_fn` takes."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jtrain._src.core.batch import Batch, batch_size, map_rows, pad, round_up
+from jtrain._src.core.batch import Batch, batch_size, map_rows, round_up
 from jtrain._src.core.collectives import axis_size, varying
 from jtrain._src.core.tree import (
     PyTree,
@@ -17,20 +17,21 @@ from jtrain._src.core.tree import (
     divide,
     expand,
     find,
+    floats_of,
     overwritten,
     picked,
     replace,
     widen,
 )
 from jtrain._src.cpu.convolutions import fast_convolutions
+from jtrain._src.data.padding import by_rows, fill, filler, pad
 from jtrain._src.microbatch.run import Devices
 from jtrain._src.nn.batchnorm import BatchNormState, advance
 from jtrain._src.nn.moments import pool
-from jtrain._src.nn.scope import Scope, Seen
+from jtrain._src.nn.scope import Seen
 from jtrain._src.stats import grad_norm
-from jtrain._src.train.call import LossFn, floats_of, gradient
+from jtrain._src.train.call import LossFn, gradient
 from jtrain._src.train.objective import Sums
-from jtrain._src.train.padding import by_rows, fill, filler
 from jtrain._src.train.split import Split
 from jtrain._src.train.written import Written
 
@@ -51,17 +52,17 @@ def each_device(fn: Callable[..., Any], split: Split, shared: PyTree, batch: Bat
         return fn(split, shared, batch)
     size = round_up(max(batch_size(batch), 1), split.devices.size)
     batch = pad(batch, size) if size > batch_size(batch) else batch
-    local = functools.partial(fn, split._replace(devices=Devices(), axis=axes))
+    own = split.asking(devices=Devices())._replace(scope=split.scope._replace(axis=axes))
     specs = PartitionSpec(), by_rows(batch, axes)
-    return split.devices.map(local, specs, PartitionSpec())(shared, batch)
+    return split.devices.map(functools.partial(fn, own), specs, PartitionSpec())(shared, batch)
 
 
 def piecewise(
     loss_fn: LossFn, split: Split, params: PyTree, state: PyTree, batch: Batch, noise: bool
 ) -> Totals:
     """Loops over runs of this device's rows, padded at the end, and threads the state."""
-    axis, size = split.axis, batch_size(batch)
-    rows = round_up(-(-max(size, 1) // split.micro_batches), split.group or 1)
+    axis, size = split.scope.axis, batch_size(batch)
+    rows = round_up(-(-max(size, 1) // split.micro_batches), split.scope.group or 1)
     count = -(-max(size, 1) // rows)
     if noise and count * axis_size(axis) < 2:
         raise ValueError(
@@ -69,7 +70,7 @@ def piecewise(
             "micro_batches or more, or several devices."
         )
     masked = batch.mask is not None or count * rows > size
-    scope = Scope(rows, masked, split.group, axis, partial=split.shows_pieces)
+    scope = split.scope._replace(rows=rows, masked=masked)
     batch = varying(pad(batch, count * rows), axis)
     example = filler(batch) if masked else None
     params, state = varying((params, cast_like(state, state)), axis)

@@ -1,6 +1,6 @@
 """How a batch is cut over micro-batches and devices, and running a function that way."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,44 +9,48 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jtrain._src.core.batch import Batch
 from jtrain._src.core.checks import check_int
 from jtrain._src.core.collectives import AxisName, alone, axis_names
-from jtrain._src.core.sharding import data_axes_of, restricted
+from jtrain._src.core.sharding import data_axes_of, first_sharding, restricted
 from jtrain._src.microbatch.api import Microbatched, check_budget
-from jtrain._src.microbatch.plan import Memory, Request
+from jtrain._src.microbatch.plan import Request
 from jtrain._src.microbatch.run import Devices
-from jtrain._src.targets.target import Target
+from jtrain._src.nn.scope import Scope
 
 _EVERYWHERE = PartitionSpec()
+# Bytes that pieces fail to save are worth no warning below this.
+_QUIET = 2**22
 
 
 class Split(NamedTuple):
-    """The arguments that choose the cost. `axis` names the devices of the user's own `pmap`."""
+    """The arguments that say how a batch is cut.
 
-    micro_batches: int = 1
-    memory: Memory = None
-    norm_over: str | int = "batch"
-    devices: Devices = Devices()
-    axis: tuple[Hashable, ...] = ()
-    target: Target | None = None  # For `plan`, which cannot see where traced arguments lie.
-    resident: int | None = None  # The bytes that a step keeps on each device, for "auto".
+    Attributes:
+      request: what they ask of `microbatch`. It changes the cost, and no result.
+      scope: what they ask of the layers, and the devices of the user's own `pmap`.
+    """
 
-    @property
-    def group(self) -> int | None:
-        return None if isinstance(self.norm_over, str) else self.norm_over
+    request: Request = Request(1, None, Devices(), quiet=_QUIET)
+    scope: Scope = Scope()
 
     @property
-    def shows_pieces(self) -> bool:
-        return self.norm_over == "micro_batch" and self.micro_batches > 1
+    def devices(self) -> Devices:
+        return self.request.devices
+
+    @property
+    def micro_batches(self) -> int:
+        """The count that was given, which is one where a budget chooses it."""
+        return self.request.micro_batches or 1
+
+    def asking(self, **fields: Any) -> "Split":
+        return self._replace(request=self.request._replace(**fields))
 
     def holding(self, weights: Any) -> "Split":
-        return self._replace(devices=self.devices.holding(weights))
+        return self.asking(devices=self.devices.holding(weights))
 
     def microbatch(self, fn: Callable[..., Any], results: Any = ()) -> Microbatched[Any, Any]:
         """Cuts the last argument of `fn`. Arrays like `results` count as temporaries too."""
-        count = None if self.memory and self.micro_batches == 1 else self.micro_batches
         layout, kinds = self.devices.layout, map(jax.typeof, jax.tree.leaves(results))
         held = sum(x.size * x.dtype.itemsize // layout.ways(layout.parts(x.shape)) for x in kinds)
-        request = Request(count, self.memory, self.devices, held, 2**22, self.target, self.resident)
-        return Microbatched(fn, None, request)
+        return Microbatched(fn, None, self.request._replace(held=held))
 
 
 def checked_split(
@@ -68,9 +72,12 @@ def checked_split(
             "With norm_over='micro_batch' the result depends on the count of pieces, so memory "
             "cannot choose it. Give micro_batches alone, or norm_over='batch' or a group size."
         )
-    count = check_int("micro_batches", micro_batches)
+    count, memory = check_int("micro_batches", micro_batches), check_budget(memory)
     devices = Devices(mesh, data_axes_of(mesh, data_axes))
-    return Split(count, check_budget(memory), norm_over or "batch", devices, axis_names(axis))
+    request = Request(None if memory and count == 1 else count, memory, devices, quiet=_QUIET)
+    group = norm_over if isinstance(norm_over, int) else None
+    partial = norm_over == "micro_batch" and count > 1
+    return Split(request, Scope(group=group, axis=axis_names(axis), partial=partial))
 
 
 def located(split: Split, batch: Batch, weights: Any, automatic: bool = False) -> Split:
@@ -79,16 +86,20 @@ def located(split: Split, batch: Batch, weights: Any, automatic: bool = False) -
     An Auto mesh is left to the compiler, since its arrays may lie anywhere, unless `automatic`
     and it has one axis.
     """
-    if split.axis or split.devices.mesh:
+
+    def sharded(own: NamedSharding) -> bool:
+        return any(own.spec) and not own.mesh.manual_axes
+
+    def shares_rows(own: NamedSharding) -> bool:
+        return sharded(own) or (automatic and own.mesh.axis_types == (AxisType.Auto,))
+
+    rows = first_sharding(batch, shares_rows)
+    found = rows or first_sharding(weights, sharded)
+    if split.scope.axis or split.devices.mesh or not found:
         return split
-    rows, others = ([jax.typeof(x).sharding for x in jax.tree.leaves(t)] for t in (batch, weights))
-    for sharding in (s for s in rows + others if not s.mesh.manual_axes):
-        mesh, own = sharding.mesh, sharding in rows
-        if any(sharding.spec) or (automatic and own and mesh.axis_types == (AxisType.Auto,)):
-            axes = axis_names(next(iter(sharding.spec), None)) if own else ()
-            axes = mesh.axis_names if own and len(mesh.axis_names) == 1 else axes
-            return split._replace(devices=Devices(mesh, axes)).holding(weights)
-    return split
+    names = found.mesh.axis_names
+    axes = () if not rows else names if len(names) == 1 else axis_names(*rows.spec[:1])
+    return split.asking(devices=Devices(found.mesh, axes)).holding(weights)
 
 
 def on_devices(fn: Callable[..., Any], split: Split, *args: Any, specs: Any = _EVERYWHERE) -> Any:
@@ -103,7 +114,7 @@ def on_devices(fn: Callable[..., Any], split: Split, *args: Any, specs: Any = _E
     def untyped(*args: Any) -> Any:
         inside = jax.sharding.get_abstract_mesh() if mesh.explicit_axes else mesh
         devices = split.devices._replace(mesh=inside)
-        results = alone(lambda: fn(split._replace(devices=devices), *args), axes)
+        results = alone(lambda: fn(split.asking(devices=devices), *args), axes)
         shardings = jax.tree.map(lambda spec: NamedSharding(inside, spec), specs)
         return jax.lax.with_sharding_constraint(results, shardings)
 

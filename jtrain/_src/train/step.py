@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -12,18 +12,18 @@ from jax.typing import DTypeLike
 
 from jtrain._src.core.batch import Batch, as_batch
 from jtrain._src.core.checks import check_alive, check_flags
+from jtrain._src.core.placing import adopt, check_joined, shard, shardings_of, specs_of, unshared
 from jtrain._src.core.sharding import device_bytes
 from jtrain._src.core.spaces import is_host
-from jtrain._src.core.tree import PyTree, named_leaves
+from jtrain._src.core.tree import PyTree, structure_of
 from jtrain._src.microbatch.plan import Memory, Plan
-from jtrain._src.sparse.stale import mark_unsettled
+from jtrain._src.optim.calling import check_optimizer
+from jtrain._src.sparse.stale import as_stored, as_unsettled
 from jtrain._src.stats import grad_stats, leaf_stats
 from jtrain._src.targets import finding
 from jtrain._src.train.call import LossFn
-from jtrain._src.train.devices import adopt, check_joined, shard, shardings_of, specs_of, unshared
 from jtrain._src.train.extra import checked_extra, has_networks, write_back
 from jtrain._src.train.info import StepInfo
-from jtrain._src.train.optimizers import check_optimizer
 from jtrain._src.train.precision import checked_dtype
 from jtrain._src.train.split import Split, checked_split, located, on_devices
 from jtrain._src.train.state import TrainState
@@ -125,13 +125,20 @@ def _weights(state: TrainState, extra: Any) -> PyTree:
     return state.params, state.model_state, extra
 
 
+class _Program(NamedTuple):
+    """The jitted step, and the paths of the tables whose untouched rows it leaves out of date."""
+
+    jitted: Any
+    lazy_tables: set[str]
+
+
 class TrainStep:
     """A jitted step that checks and places its arguments first."""
 
     def __init__(self, recipe: Recipe, split: Split, donate: bool) -> None:
         self._recipe, self._split, self._donate = recipe, split, donate
-        self._lazy_tables: set[str] = set()
-        self._programs: dict[Any, Any] = {}
+        self._mesh = split.devices.mesh
+        self._programs: dict[Any, _Program] = {}
         self._running: collections.deque[jax.Array] = collections.deque()
 
     def __call__(
@@ -139,60 +146,68 @@ class TrainStep:
     ) -> tuple[TrainState, StepInfo]:
         try:
             state = unshared(train_state, (batch, extra)) if self._donate else train_state
-            arguments = self._arguments(state, batch, extra)
-            if self._split.devices.mesh is None and jax.process_count() > 1:
+            arguments, unsettled = self._arguments(state, batch, extra)
+            if self._mesh is None and jax.process_count() > 1:
                 check_joined(*arguments[:2])
-            train_state, info, *moved = self._program(*arguments)(*arguments)
+            program = self._program(*arguments)
+            state, info, *moved = program.jitted(*arguments)
         except (RuntimeError, ValueError):
             check_alive(train_state, "train_state")
             check_alive(extra, "extra")
             raise
         if moved:
             write_back(extra, *moved)
-        for path, leaf in named_leaves(train_state.params, "") if self._lazy_tables else ():
-            if path in self._lazy_tables:
-                mark_unsettled(leaf)
-        if not isinstance(info.skipped, jax.core.Tracer) and len(info.skipped.devices()) > 1:
-            self._running.append(info.skipped)
-            if (
-                len(self._running) > _MOST_AHEAD
-                and not (old := self._running.popleft()).is_deleted()
-            ):
-                old.block_until_ready()
-        return train_state, info
+        # Under `scan`, the state must come back with the structure that it had.
+        if not isinstance(info.skipped, jax.core.Tracer):
+            unsettled |= program.lazy_tables
+            self._keep_pace(info.skipped)
+        return state._replace(params=as_unsettled(state.params, unsettled)), info
 
     def lower(
         self, train_state: TrainState, batch: Batch | PyTree, *extra: PyTree
     ) -> jax.stages.Lowered:
         """Lowers the step for these arguments, as a jitted function's `lower` does."""
-        arguments = self._arguments(train_state, batch, extra)
-        return self._program(*arguments).lower(*arguments)
+        arguments, _ = self._arguments(train_state, batch, extra)
+        return self._program(*arguments).jitted.lower(*arguments)
 
     def plan(self, train_state: TrainState, batch: Batch | PyTree, *extra: PyTree) -> Plan:
         """Says how the gradient would be run in pieces, and runs nothing."""
-        state, batch, extra = self._arguments(train_state, batch, extra)
-        target = finding.of_arrays(jax.tree.leaves((state, batch, extra)), self._split.devices.mesh)
-        split = self._split.holding(_weights(state, extra))._replace(target=target)
-        specs = specs_of((state, extra), self._split.devices.mesh)
+        (state, batch, extra), _ = self._arguments(train_state, batch, extra)
+        target = finding.of_arrays(jax.tree.leaves((state, batch, extra)), self._mesh)
+        split = self._split.holding(_weights(state, extra)).asking(target=target)
+        specs = specs_of((state, extra), self._mesh)
 
-        def traced(state: TrainState, batch: Batch, extra: Any) -> Plan:
-            placed = self._located(split, specs, state, batch, extra)
-            return on_devices(self._recipe.plan, placed, state, batch, extra)
+        def traced(*args: Any) -> Plan:
+            return on_devices(self._recipe.plan, self._located(split, specs, *args), *args)
 
         return jax.eval_shape(traced, state, batch, extra)
 
     def _cache_size(self) -> int:
-        return sum(program._cache_size() for program in self._programs.values())
+        return sum(program.jitted._cache_size() for program in self._programs.values())
 
-    def _program(self, state: TrainState, batch: Batch, extra: Any) -> Any:
-        """Returns the jitted step for arguments that are sharded as these are."""
-        mesh = self._split.devices.mesh
+    def _arguments(self, state: TrainState, batch: Any, extra: Any) -> tuple[Any, set[str]]:
+        """Returns the arguments of the jitted step, and the tables that came unsettled."""
+        if not isinstance(state, TrainState):
+            raise TypeError(
+                f"The step takes a TrainState and a batch, got {type(state).__name__} first. "
+                "Make one with train_init, and unpack results as state, info = step(state, batch)."
+            )
+        check_alive(state.step, "train_state.step")
+        params, unsettled = as_stored(state.params)
+        batch = shard(as_batch(batch), self._mesh, self._split.devices.axes)
+        state = adopt(state._replace(params=params), self._mesh)
+        return (state, batch, adopt(checked_extra(extra), self._mesh)), unsettled
+
+    def _program(self, state: TrainState, batch: Batch, extra: Any) -> _Program:
+        """Returns the step for arguments that are sharded as these are."""
+        mesh = self._mesh
         specs = specs_of((state, extra), mesh)
         leaves, structure = jax.tree.flatten(specs)
         kinds = [is_host(jax.typeof(x)) for x in jax.tree.leaves(state)] if mesh else []
+        tables = structure_of((state, batch.data)) if self._recipe.sparse else None
         # Only a step with NNX modules among its arguments has a third result: what moved in them.
         count = 3 if has_networks(extra) else 2
-        if (key := (count, structure, *leaves, *kinds)) in self._programs:
+        if (key := (count, tables, structure, *leaves, *kinds)) in self._programs:
             return self._programs[key]
         split = self._split.holding(_weights(state, extra))
 
@@ -200,35 +215,28 @@ class TrainStep:
             placed = self._located(split, specs, state, batch, extra)
             own = specs[0] if mesh else specs_of(state, placed.devices.mesh)
             results = own, PartitionSpec(), PartitionSpec()
-            return on_devices(self._step, placed, state, batch, extra, specs=results)[:count]
+            return on_devices(self._recipe.step, placed, state, batch, extra, specs=results)[:count]
 
         results = specs and specs[0], PartitionSpec(), PartitionSpec()
         shardings = shardings_of(results, mesh, (state, 0, 0))[:count] if mesh else None
-        program = jax.jit(train_step, out_shardings=shardings, donate_argnums=(0,) * self._donate)
-        return self._programs.setdefault(key, program)
+        jitted = jax.jit(train_step, out_shardings=shardings, donate_argnums=(0,) * self._donate)
+        self._programs[key] = _Program(jitted, self._recipe.lazy_tables(state, batch))
+        return self._programs[key]
 
     def _located(
         self, split: Split, specs: Any, state: TrainState, batch: Batch, extra: Any
     ) -> Split:
         """Completes a split with the traced arguments' mesh, and their bytes on each device."""
-        mesh, placed = split.devices.mesh, located(split, batch, _weights(state, extra))
+        mesh, placed = self._mesh, located(split, batch, _weights(state, extra))
         count = functools.partial(device_bytes, mesh=mesh)
         kept, others = jax.tree.map(count, (state, extra), *[specs] * bool(mesh))
         rows = sum(device_bytes(x, PartitionSpec()) for x in jax.tree.leaves(batch))
         sizes = jax.tree.leaves((kept, others, () if self._donate else kept))
-        return placed._replace(resident=sum(sizes) + rows // placed.devices.size)
+        return placed.asking(resident=sum(sizes) + rows // placed.devices.size)
 
-    def _step(self, split: Split, state: TrainState, batch: Batch, extra: Any) -> Any:
-        self._lazy_tables.update(self._recipe.lazy_tables(state, batch))
-        return self._recipe.step(split, state, batch, extra)
-
-    def _arguments(self, state: TrainState, batch: Batch | PyTree, extra: Any) -> tuple[Any, ...]:
-        if not isinstance(state, TrainState):
-            raise TypeError(
-                f"The step takes a TrainState and a batch, got {type(state).__name__} first. "
-                "Make one with train_init, and unpack results as state, info = step(state, batch)."
-            )
-        check_alive(state.step, "train_state.step")
-        devices = self._split.devices
-        batch = shard(as_batch(batch), devices)
-        return adopt(state, devices.mesh), batch, adopt(checked_extra(extra), devices.mesh)
+    def _keep_pace(self, result: jax.Array) -> None:
+        """On several devices, waits until no more than `_MOST_AHEAD` steps are unfinished."""
+        if len(result.devices()) > 1:
+            self._running.append(result)
+        if len(self._running) > _MOST_AHEAD and not (old := self._running.popleft()).is_deleted():
+            old.block_until_ready()

@@ -1,15 +1,36 @@
-"""Keeping a batch's masked rows harmless."""
+"""Adding masked rows to a batch, and keeping them harmless."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jtrain._src.core.batch import Batch, map_rows
+from jtrain._src.core.batch import Batch, batch_size, map_rows
 from jtrain._src.core.tree import PyTree, expand, is_key
 from jtrain._src.microbatch.run import Devices
+
+
+def padded(batch: Batch, size: int) -> Batch:
+    """Appends zeros, and so masked rows, until there are `size`. NumPy arrays stay on the host."""
+
+    def extend(leaf: Any) -> Any:
+        if len(leaf) >= size:
+            return leaf
+        xp: Any = jnp if isinstance(leaf, jax.Array) else np
+        shape, blank = (size - len(leaf), *leaf.shape[1:]), leaf.dtype == object
+        zeros = np.full(shape, "", object) if blank else xp.zeros(shape, leaf.dtype)
+        return xp.concatenate([leaf, zeros])
+
+    return map_rows(extend, batch)
+
+
+def pad(batch: Batch, size: int = 0) -> Batch:
+    """Returns a batch of JAX arrays with a boolean mask, and with `size` rows if it has fewer."""
+    mask = jnp.ones(batch_size(batch), bool) if batch.mask is None else batch.mask
+    return padded(map_rows(jnp.asarray, batch._replace(mask=jnp.asarray(mask, bool))), size)
 
 
 def filler(batch: Batch, devices: Devices | None = None) -> PyTree:
@@ -49,6 +70,7 @@ def _from_first_device(batch: Batch, devices: Devices) -> PyTree:
 
 
 def by_rows(batch: Batch, axes: Any) -> PyTree:
+    """Returns the specs that share a batch's examples out over these axes of a mesh."""
     return jax.tree.map(lambda x: PartitionSpec(axes) if x.ndim else PartitionSpec(), batch)
 
 

@@ -1,4 +1,4 @@
-"""Passes over a dataset without gradients: evaluation, prediction and recalibration."""
+"""`evaluate`, `predict` and `recalibrate`."""
 
 import dataclasses
 import functools
@@ -14,19 +14,19 @@ from jax.typing import DTypeLike
 from jtrain._src.core.batch import Batch, batch_size
 from jtrain._src.core.checks import check_alike
 from jtrain._src.core.host import to_host
+from jtrain._src.core.placing import adopt
 from jtrain._src.core.tree import PyTree, named_leaves, replace
+from jtrain._src.evaluation.scores import check_frozen, normalising, scores
+from jtrain._src.evaluation.sweep import Sweep
+from jtrain._src.evaluation.tally import Evaluation, Tally
 from jtrain._src.microbatch.plan import Memory
 from jtrain._src.nn.batchnorm import BatchNormState, advance
 from jtrain._src.nn.moments import pool
 from jtrain._src.nn.scope import Scope, Seen
 from jtrain._src.trails.follow import follow
+from jtrain._src.trails.masking import check_masked, row_axes
 from jtrain._src.train.call import LossFn, Model, handed
-from jtrain._src.train.devices import adopt
-from jtrain._src.train.masking import check_masked, row_axes
-from jtrain._src.train.scores import check_frozen, normalising, scores
 from jtrain._src.train.split import checked_split
-from jtrain._src.train.sweep import Sweep
-from jtrain._src.train.tally import Evaluation, Tally
 
 
 def evaluate(

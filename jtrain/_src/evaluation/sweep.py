@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jtrain._src.core.batch import Batch, Loss, as_batch, batch_size
-from jtrain._src.core.checks import check_alive, check_arrays, check_key
+from jtrain._src.core.checks import check_alive
+from jtrain._src.core.placing import adopt, shard
 from jtrain._src.core.programs import Traced
 from jtrain._src.core.tree import PyTree, overwritten, structure_of
 from jtrain._src.data.dataset import Batchable
 from jtrain._src.nn.scope import Scope
-from jtrain._src.sparse.stale import check_settled
-from jtrain._src.train.call import LossFn, Model
-from jtrain._src.train.devices import adopt, shard
+from jtrain._src.train.call import LossFn, Model, check_model
 from jtrain._src.train.extra import Bound, advanced, checked_extra, write_back
 from jtrain._src.train.precision import checked_dtype
 from jtrain._src.train.split import Split, located, on_devices
@@ -47,12 +46,10 @@ class Sweep:
         extra: tuple[PyTree, ...],
         compute_dtype: Any,
     ) -> None:
-        check_key(key)
+        check_model(params, state, key)
         self._fn, self._loss_fn, self._dtype = fn, loss_fn, checked_dtype(compute_dtype)
         self._extra, extra = extra, checked_extra(extra)
-        check_arrays(params=params, state=state)
         check_alive((params, state, extra), "(params, state, extra)")
-        check_settled(params, "params")
         shared = adopt((params, state, key, extra), split.devices.mesh)
         self._split = split.holding(shared)
         self._leaves, self._structure = jax.tree.leaves(shared), structure_of(shared)
@@ -65,9 +62,9 @@ class Sweep:
                 f"batches must be an iterable of batches, got one {type(batches).__name__}. Pass "
                 "[batch], or DistributedDataset(data).batches(batch_size)."
             )
-        rows = 0
+        rows, (mesh, axes, _) = 0, self._split.devices
         for batch in filter(batch_size, map(as_batch, batches)):
-            yield batch, Placed(shard(batch, self._split.devices), np.uint32(rows % 2**32))
+            yield batch, Placed(shard(batch, mesh, axes), np.uint32(rows % 2**32))
             rows += batch_size(batch)
         if not rows:
             raise ValueError("batches is empty. If it is a generator, an earlier loop used it up.")

@@ -1,5 +1,7 @@
 """Placing a step's arguments on a mesh, so that where they came from causes no compilation."""
 
+import math
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -11,7 +13,6 @@ from jtrain._src.core.host import from_host, to_host
 from jtrain._src.core.sharding import lies_on, spec_of
 from jtrain._src.core.spaces import memory_kind
 from jtrain._src.core.tree import PyTree, structure_of
-from jtrain._src.microbatch.run import Devices
 
 _ABSTRACT = (jax.core.Tracer, jax.ShapeDtypeStruct)
 
@@ -85,8 +86,8 @@ def shardings_of(specs: PyTree, mesh: Any, like: PyTree) -> PyTree:
     return jax.tree.map(sharding, specs, like)
 
 
-def shard(batch: Batch, devices: Devices) -> Batch:
-    mesh = devices.mesh
+def shard(batch: Batch, mesh: Any, axes: tuple[Hashable, ...]) -> Batch:
+    """Shares the examples out over these axes, or replicates them if those do not divide them."""
     if mesh is None:
         return batch
     rows = [x for x in jax.tree.leaves(batch) if np.ndim(x) and not isinstance(x, _ABSTRACT)]
@@ -95,7 +96,8 @@ def shard(batch: Batch, devices: Devices) -> Batch:
             "The mesh spans several processes, but the batch is local to this one. Take batches "
             "from DistributedDataset.batches(..., mesh=mesh)."
         )
-    spec = PartitionSpec(None if batch_size(batch) % devices.size else devices.axes)
+    devices = math.prod(mesh.shape[axis] for axis in axes)
+    spec = PartitionSpec(None if batch_size(batch) % devices else axes)
     return jax.tree.map(lambda x: _put(x, mesh, spec if np.ndim(x) else PartitionSpec()), batch)
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jtrain._src.core.batch import Batch, batch_size, map_rows
 from jtrain._src.core.tree import PyTree, dtype_of, named_leaves, structure_of, wide_dtype
+from jtrain._src.evaluation.tally import Evaluation, Scores
 from jtrain._src.microbatch.graph import Op
 from jtrain._src.nn.scope import Scope
 from jtrain._src.trails.finish import Totals
@@ -16,7 +17,6 @@ from jtrain._src.trails.totals import Splitter
 from jtrain._src.trails.unrolling import with_totals_in_view
 from jtrain._src.train.call import LossFn, Model
 from jtrain._src.train.objective import Sums, add_up
-from jtrain._src.train.tally import Evaluation, Scores
 
 
 def scores(
