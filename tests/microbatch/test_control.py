@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 import jtrain as jt
-from jtrain._src.microbatch import control
+from jtrain._src.microbatch import control, units
 from tests.microbatch.models import normal
 from tests.support import assert_close, temporary_bytes
 
@@ -58,6 +58,7 @@ def with_running_total(w, x):
 DIFFERENTIABLE = {
     "scan": repeat(layer, 3),
     "scan with a join": repeat(centred, 2),
+    "long scan with a join": repeat(centred, 11),
     "scan in a scan": repeat(repeat(layer, 2), 2),
     "scan with a key": with_threaded_key,
     "scan with a total": with_running_total,
@@ -75,6 +76,9 @@ FORWARD = {
         lambda c: c[0] < w[0, 0] + 3, lambda c: (c[0] + 1, layer(w, c[1])), (0.0, x)
     )[1],
     "while for each example": until_small,
+    "while with a join": lambda w, x: lax.while_loop(
+        lambda x: x.var() > 0.01, lambda x: centred(w, x) / 9, x
+    ),
 }
 
 
@@ -100,15 +104,6 @@ def test_a_scan_without_a_join_is_not_unrolled():
         return lowered.as_text().count("dot_general")
 
     assert products(50) == products(2) > 0
-
-
-def test_a_while_with_a_join_runs_whole_and_warns():
-    def fn(w, x):
-        return lax.while_loop(lambda x: x.var() > 0.01, lambda x: centred(w, x) / 9, x).sum(0)
-
-    args = normal(3, 128) / 9, normal(1001, 3)
-    with pytest.warns(UserWarning, match=r"while of .*test_control.py:\d+"):
-        assert_close(jt.microbatch(fn, micro_batches=8)(*args), fn(*args))
 
 
 def test_a_branch_that_is_not_taken_gives_no_nan():
@@ -141,22 +136,21 @@ WITHIN_LOOPS = {
 
 
 @pytest.mark.parametrize("name", WITHIN_LOOPS)
-def test_the_limit_on_writing_out_holds_for_the_whole_function(name, monkeypatch):
-    monkeypatch.setattr(control, "_MOST_EQUATIONS", 2000)
+def test_long_scans_within_loops_are_cut_and_not_written_out(name):
     program = partitioned(WITHIN_LOOPS[name])
-    assert len({node.op for node in program.nodes}) < 2 * 2000  # Slices and stacks come on top.
-    assert "scan" in {op.name for op in program.uncut}
+    assert len(list(program.every_node())) < 3000
+    assert not program.uncut
 
 
-def test_short_loops_within_loops_are_written_out():
+def test_short_loops_within_loops_are_cut():
     assert not partitioned(nest(centred, 2, 2, 2)).uncut
 
 
 def test_deeply_nested_scans_are_partitioned_a_few_times_each(monkeypatch):
-    bodies, flatten = [], control.flatten
-    monkeypatch.setattr(control, "flatten", lambda *args: bodies.append(args) or flatten(*args))
+    bodies, flatten = [], units.flatten
+    monkeypatch.setattr(units, "flatten", lambda *args: bodies.append(args) or flatten(*args))
     assert not partitioned(nest(layer, *[2] * 10)).uncut
-    assert len(bodies) < 20 * 10
+    assert 0 < len(bodies) < 20 * 10
 
 
 def test_a_branch_that_is_not_taken_is_not_run_if_it_might_never_end():
@@ -165,4 +159,4 @@ def test_a_branch_that_is_not_taken_is_not_run_if_it_might_never_end():
         return lax.cond(x.sum() > 0, lambda x: x - x.mean(), endless, x)
 
     program = control.partition(jax.make_jaxpr(fn)(normal(8, 3, 3)), [0], 0, 2)
-    assert "svd" not in {node.op.name for node in program.nodes if node.op}
+    assert "svd" not in {node.op.name for node in program.nodes if node.op}  # Only in the branch.

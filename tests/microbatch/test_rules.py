@@ -50,7 +50,7 @@ def cuts_of(op, factor):
 
 def in_pieces(op, way, operands):
     """Runs one operation in one way. Three pieces divide few of the axes."""
-    parts = Partition(Settings(0, (), 3, Control()), nested=False)
+    parts = Partition(Settings(0, (), 3, Control(), []))
     inputs = [parts.native(value) for value in op.inputs]
     for slot in parts.emit(op, way).outputs:
         parts.join(slot)

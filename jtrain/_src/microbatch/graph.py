@@ -159,7 +159,7 @@ def flatten(
             operands = [read(var) for var in eqn.invars]
             if call := _callee(eqn, operands):
                 results = inline(*call, (eqn.source_info.traceback, *callers))
-            elif source := _transposed_back(eqn, operands):
+            elif source := _passed_through(eqn, operands) or _transposed_back(eqn, operands):
                 results = [source]
             else:
                 op = Op(*_untransposed(eqn, operands), origin or eqn.source_info.traceback, callers)
@@ -200,6 +200,16 @@ def scan_layout(op: Op) -> tuple[int, int]:
         consts, carries, _ = map(len, op.params["ft_in"].unpack())
         return consts, carries
     return op.params["num_consts"], op.params["num_carry"]
+
+
+def _passed_through(eqn: core.JaxprEqn, operands: list[Value]) -> Value | None:
+    """Returns the operand of one of equinox's markers, which act only under a transformation."""
+    match eqn.primitive.name:
+        case "nonbatchable" | "nondifferentiable_backward" | "nontraceable":
+            return operands[0]
+        case "select_if_vmap":
+            return operands[1]
+    return None
 
 
 def _transposed_back(eqn: core.JaxprEqn, operands: list[Value]) -> Value | None:
@@ -255,6 +265,9 @@ def _callee(eqn: core.JaxprEqn, operands: list[Value]) -> tuple[Any, list[Value]
             hi = params["_prim"]
             expand = jax.make_jaxpr(lambda *xs: hi.expand(*hi.in_tree.unflatten(xs)))
             return expand(*(value.aval for value in operands)), operands
+        case "vprim" | "maybe_set" | "linear_solve":  # Of equinox and lineax, written in JAX.
+            implementation = functools.partial(eqn.primitive.impl, **params)
+            return jax.make_jaxpr(implementation)(*(value.aval for value in operands)), operands
         case "custom_linear_solve":
             lengths = params["const_lengths"]
             first = lengths.matvec + lengths.vecmat

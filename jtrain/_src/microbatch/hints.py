@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from jtrain._src.microbatch.cuts import Cut
 from jtrain._src.microbatch.graph import Op, Value
@@ -10,11 +11,11 @@ from jtrain._src.microbatch.rules.factor import Dim, Factor, Way
 _FEWEST_ROWS = 4
 
 
-class Regroup(Exception):
+class Regroup(NamedTuple):
     """A reshape parts the rows. Cutting must start again, with `cut` as its axis of `rows`."""
 
-    def __init__(self, rows: int, cut: Cut) -> None:
-        self.rows, self.cut = rows, cut
+    rows: int
+    cut: Cut
 
     def apply(self, cut: Cut) -> Cut:
         if cut.rows != self.rows:
@@ -73,10 +74,10 @@ def seeds(
     return [way for way in ways(op, factors, given) if isinstance(way.outputs[0], Cut)]
 
 
-def regroup(op: Op, factors: Sequence[Factor], cut: Cut, pieces: int) -> None:
-    """Raises `Regroup` if a reshape would keep coarser or interleaved rows, enough of them."""
+def regroup(op: Op, factors: Sequence[Factor], cut: Cut, pieces: int) -> Regroup | None:
+    """Returns coarser or interleaved rows that a reshape would keep, if there are enough."""
     if op.name != "reshape" or cut.windowed:
-        return
+        return None
     options = []
     for dim in (factor.inputs[0] for factor in factors):
         if isinstance(dim, Dim) and dim.axis == cut.axis:
@@ -86,5 +87,5 @@ def regroup(op: Op, factors: Sequence[Factor], cut: Cut, pieces: int) -> None:
                 options.append(
                     Cut(0, rows, low // cut.outer, cut.outer * cut.rows // high, 0, rows)
                 )
-    if options:
-        raise Regroup(cut.rows, max(options, key=lambda option: min(option.rows, pieces)))
+    best = max(options, key=lambda option: min(option.rows, pieces), default=None)
+    return Regroup(cut.rows, best) if best else None

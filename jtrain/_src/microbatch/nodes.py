@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -59,6 +59,36 @@ class Node:
     def effectful(self) -> bool:
         return self.op is not None and self.op.effectful
 
+    @property
+    def programs(self) -> Sequence["Program"]:
+        """The bodies that have loops over pieces of their own."""
+        return self.run.programs if isinstance(self.run, InPlace) else ()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Whole:
+    """The `run` of a node that takes no notice of pieces."""
+
+    fn: Callable[..., Sequence[Any]]
+
+    def __call__(self, piece: Piece, *args: Any) -> Sequence[Any]:
+        return self.fn(*args)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class InPlace(Whole):
+    """The `run` of a loop or a branch that runs once, with loops over pieces in its bodies.
+
+    Without schedules for those, it can still run as it was traced.
+
+    Attributes:
+        programs: The bodies, from whole inputs to whole results.
+        around: Runs the operation, given a function for each body and then the operands.
+    """
+
+    programs: Sequence["Program"]
+    around: Callable[..., Sequence[Any]]
+
 
 @dataclasses.dataclass
 class Program:
@@ -68,6 +98,7 @@ class Program:
         pinned: The values that may be computed only once.
         eager: Those of them that must be computed in the first loop that can.
         uncut: The large operations that a cut reached and could not pass.
+        recomputed: Describes the scans whose steps are computed again.
     """
 
     inputs: list[Slot]
@@ -76,6 +107,14 @@ class Program:
     pinned: set[Value] = dataclasses.field(default_factory=set)
     eager: set[Value] = dataclasses.field(default_factory=set)
     uncut: list[Op] = dataclasses.field(default_factory=list)
+    recomputed: tuple[str, ...] = ()
+
+    def every_node(self) -> Iterator[Node]:
+        """Yields the nodes, and those of the bodies that are planned in place."""
+        for node in self.nodes:
+            yield node
+            for body in node.programs:
+                yield from body.every_node()
 
     def __call__(self, piece: Piece, *args: Any) -> list[Any]:
         """Runs a program without joins on one piece."""

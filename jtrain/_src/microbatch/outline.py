@@ -8,7 +8,7 @@ from jtrain._src.microbatch.cuts import Cut, Fold
 from jtrain._src.microbatch.graph import Graph, Value, bodies
 from jtrain._src.microbatch.nodes import Kind, Node, Slot
 from jtrain._src.microbatch.rules.cost import FREE
-from jtrain._src.microbatch.schedule import Loop
+from jtrain._src.microbatch.schedule import Loop, Schedule
 from jtrain._src.microbatch.search import Choice
 from jtrain._src.microbatch.stretches import Replanned
 
@@ -39,11 +39,18 @@ def _drawn(lines: Sequence[_Line], indent: str) -> Iterator[str]:
 def _level(choice: Choice) -> list[_Line]:
     if (schedule := choice.schedule) is None:
         return []
-    lines = list(map(_Line, choice.recomputed))
+    lines = list(map(_Line, [*choice.recomputed, *schedule.program.recomputed]))
+    inner = dict(schedule.inner)
     for index, nodes in enumerate(schedule.between):
         lines += _parts(nodes)
+        lines += [_in_place(node, inner[node], choice) for node in nodes if node in inner]
         lines += [_pass(loop, choice.pieces) for loop in schedule.loops[index : index + 1]]
     return lines
+
+
+def _in_place(node: Node, bodies: Sequence[Schedule], choice: Choice) -> _Line:
+    each = (choice._replace(schedule=body, recomputed=()) for body in bodies)
+    return _Line(f"in {node.op}", [line for inner in each for line in _level(inner)])
 
 
 def _parts(nodes: Iterable[Node]) -> list[_Line]:

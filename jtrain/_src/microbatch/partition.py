@@ -6,6 +6,9 @@ operands, as a piece of a broadcast or of a dropout mask is.
 
 A whole value can carry hints, which say how it would be cut. The batch starts so. Small operations
 on it stay whole, such as the count of a batch's tokens, and so need no loop of their own.
+
+A body that runs on a piece is partitioned in the same way. Its inputs come in pieces, nothing in it
+is small, and a join costs infinitely much, so that one is made only where nothing else would do.
 """
 
 import collections
@@ -21,8 +24,8 @@ from jax import lax
 from jtrain._src.microbatch import hints, memory
 from jtrain._src.microbatch.cuts import Cut, Fold, Form, Piece, typed_as
 from jtrain._src.microbatch.discrete import Decisions, constant_of, untie
-from jtrain._src.microbatch.graph import Graph, Op, Value, alive, trace
-from jtrain._src.microbatch.nodes import Kind, Node, Program, Slot
+from jtrain._src.microbatch.graph import Graph, Op, Value, alive, nbytes, trace
+from jtrain._src.microbatch.nodes import Kind, Node, Program, Slot, Whole
 from jtrain._src.microbatch.rules import Factor, factors
 from jtrain._src.microbatch.rules.cost import PRODUCTS
 from jtrain._src.microbatch.rules.factor import Run, Way
@@ -31,12 +34,19 @@ from jtrain._src.microbatch.rules.widening import carried
 from jtrain._src.microbatch.softmax import Exponentials
 
 _VIEWS = {"transpose", "reshape", "squeeze", "broadcast_in_dim", "copy", "name"}
-# How far back a value is derived: to weigh it against a join, and at all.
-_WEIGHED, _DERIVED = 8, 100
-
-
-class NeedsJoin(Exception):
-    """The body of a loop or a branch cannot run on one piece at a time."""
+# A value is derived from so many operations back at most, and the cost of that is weighed over
+# fewer, since each operation has several ways and the weighing tries them all.
+_DERIVED, _WEIGHED = 100, 8
+# Computing a byte again costs this much of holding it whole. It is above zero so that a short
+# derivation beats a long one, and costs that differ by less count as equal.
+_RECOMPUTING = 1 / 16
+# In a deep network every layer is small beside the whole, but not all of them together. So
+# operations that make more than this much of what is small share one allowance.
+_SIZEABLE = 1 / 16
+# The reduction of a softmax or a norm follows its operand within so many operations.
+_LOOKAHEAD = 16
+# Where a join is allowed, shares of a sum pass through these alone, which add no work to a piece.
+_PASS_SHARES = {"add_any", "transpose", "reshape", "copy"}
 
 
 class Settings(NamedTuple):
@@ -47,55 +57,64 @@ class Settings(NamedTuple):
         lengths: The lengths of the axes at which cutting starts.
         pieces: The count that the rows should allow.
         control: Handles an operation that has a body, or returns False.
-        regroups: Whether a reshape that parts the rows may ask to start again.
+        regroupings: Collects the requests of reshapes that part the rows.
+        may_join: Whether the loop over pieces can end here. Inside a piece it cannot.
     """
 
     small: float
     lengths: tuple[int, ...]
     pieces: int
     control: Callable[["Partition", Op], bool]
-    regroups: bool = True
+    regroupings: list[hints.Regroup]
+    may_join: bool = True
 
 
 class Partition:
-    """The nodes of one graph. In the body of a loop or a branch, `nested`, joins are refused."""
+    """The nodes of one graph."""
 
-    def __init__(self, settings: Settings, *, nested: bool) -> None:
-        self.settings, self.nested = settings, nested
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
         self.nodes: list[Node] = []
         self.slots: dict[Value, dict[Form, Slot]] = {}
         self.hints: dict[Value, list[Cut]] = {}
         self.users: dict[Value, list[Op]] = collections.defaultdict(list)
         self.stacks: dict[Value, list[Value]] = {}  # The slices of what an unrolled scan stacked.
         self.decisions = Decisions(self.users, self._ready)
-        # Whole values that nothing has needed whole yet, and those that the data reaches.
-        self._unpaid: set[Value] = set()
-        self._reached: set[Value] = set()
-        self._stuck: set[Op] = set()
-        self._chain: dict[Value, float] = {}
-        self._spent = 0.0
+        self._results: set[Value] = set()
+        self._never_read_whole: set[Value] = set()  # These need not exist, if pieces are derived.
+        self._from_data: set[Value] = set()
+        self._uncut: set[Op] = set()
+        self._chain_bytes: dict[Value, float] = {}  # What whole operations made on the way to each.
+        self._sizeable_bytes = 0.0
         self._factors: dict[Op, list[Factor]] = {}
 
-    def run(self, graph: Graph, forms: Sequence[Form]) -> list[Slot]:
-        """Partitions a graph whose inputs have these forms or hints, and returns their slots."""
-        for value, form in zip(graph.inputs, forms, strict=True):
-            if form is not None:
-                self._reached.add(value)
-            if self.nested:
-                self.slots[value] = {form: Slot(value, form)}
-                self.decisions.drifting.update([value] if form is not None else [])
-            elif isinstance(form, Cut):
-                self.hints[value] = [form]
-        self.splice(graph)
-        return [self.native(value) for value in graph.inputs]
+    def give(self, value: Value, form: Form) -> Slot:
+        """Declares an input that comes in a form."""
+        self.slots[value] = {form: Slot(value, form)}
+        if form is not None:
+            self._from_data.add(value)
+            self.decisions.drifting.add(value)
+        return self.native(value)
+
+    def hint(self, value: Value, cut: Cut | None) -> Slot:
+        """Declares how a whole value would be cut, if at all."""
+        self.hints[value] = [cut] if cut else []
+        if cut:
+            self._from_data.add(value)
+        return self.native(value)
 
     def program(self, inputs: list[Slot], outputs: list[Slot]) -> Program:
         nodes = alive(self.nodes, outputs)
-        uncut = [node.op for node in nodes if node.op in self._stuck and node.kind is Kind.WHOLE]
+        uncut = [node.op for node in nodes if node.op in self._uncut and node.kind is Kind.WHOLE]
+        uncut += [op for node in nodes for body in node.programs for op in body.uncut]
         return Program(inputs, nodes, outputs, self.decisions.pinned, self.decisions.eager, uncut)
+
+    def is_used(self, value: Value) -> bool:
+        return bool(self.users[value]) or value in self._results
 
     def splice(self, graph: Graph) -> list[Value]:
         """Partitions further operations, and returns their results."""
+        self._results.update(graph.outputs)
         for op in graph.ops:
             for value in op.inputs:
                 self.users[value].append(op)
@@ -130,7 +149,7 @@ class Partition:
         """Returns the value in a form, with new nodes if it has no such slot yet."""
         native = self.native(value)
         if form is None:
-            self._unpaid.discard(value)
+            self._never_read_whole.discard(value)
         if form in self.slots[value]:
             return self.slots[value][form]
         if isinstance(form, Fold):
@@ -145,31 +164,32 @@ class Partition:
             self._take(value, form)
         return self.slots[value][form]
 
-    def emit(self, op: Op, way: Way | None, bodies: Sequence[Program] = (), depth: int = 0) -> Node:
+    def emit(self, op: Op, way: Way | None, depth: int = 0) -> Node:
         """Adds the node that runs an operation in one way, or whole."""
         if way is None:
-            bind = op.bind if self.nested else op.replay
-            way = Way([None] * len(op.inputs), [None] * len(op.outputs), lambda _, *xs: bind(*xs))
+            way = Way([None] * len(op.inputs), [None] * len(op.outputs), Whole(op.replay))
+        return self.add(self.node(op, way, depth), op.outputs, way.outputs)
+
+    def node(self, op: Op, way: Way, depth: int = 0) -> Node:
+        """Returns a node without outputs, whose operands have the forms that a way asks for."""
         cut = any(form is not None for form in (*way.inputs, *way.outputs))
         inputs = [
             self.get(value, form, depth) if cut or self._has_piece(value) else self.native(value)
             for value, form in zip(op.inputs, way.inputs, strict=True)
         ]
-        node = Node(Kind.PIECE if cut else Kind.WHOLE, inputs, way.run, op, bodies)
-        return self.add(node, op.outputs, way.outputs)
+        return Node(Kind.PIECE if cut else Kind.WHOLE, inputs, way.run, op)
 
     def add(self, node: Node, values: Sequence[Value], forms: Sequence[Form]) -> Node:
-        level = max((slot.level for slot in node.inputs), default=0) + (node.kind is Kind.JOIN)
+        level = max((slot.level for slot in node.inputs), default=0)
+        if node.kind is Kind.JOIN:
+            level += 1
         for value, form in zip(values, forms, strict=True):
             node.outputs.append(slot := Slot(value, form, node, level))
-            if form is not None or node.kind is not Kind.PIECE or self.nested:
-                self.slots.setdefault(value, {}).setdefault(form, slot)
+            self.slots.setdefault(value, {}).setdefault(form, slot)
         self.nodes.append(node)
         return node
 
     def join(self, slot: Slot) -> None:
-        if self.nested:
-            raise NeedsJoin
         self.add(Node(Kind.JOIN, [slot], lambda *_: ()), [slot.value], [None])
 
     def _take(self, value: Value, cut: Cut) -> None:
@@ -200,8 +220,9 @@ class Partition:
         return isinstance(self.native(op.inputs[0]).form, Cut) or not self._has_piece(op.inputs[0])
 
     def _ready(self, value: Value) -> int:
+        """Returns the level from which a value can be read. A total is complete a loop later."""
         slot = self.native(value)
-        return slot.level + isinstance(slot.form, Fold)
+        return slot.level + 1 if isinstance(slot.form, Fold) else slot.level
 
     # What a choice costs, in bytes that must exist whole.
 
@@ -212,7 +233,7 @@ class Partition:
 
     def _cost(self, value: Value, form: Form, depth: int = _WEIGHED) -> float:
         self.native(value)
-        if form in self.slots[value] and (form is not None or value not in self._unpaid):
+        if form in self.slots[value] and (form is not None or value not in self._never_read_whole):
             return 0
         if isinstance(form, Cut):
             return self._derivation(value, form, depth)[0]
@@ -220,40 +241,43 @@ class Partition:
             return 0
         if self._is_view(value):
             return self._cost(value.op.inputs[0], None)  # type: ignore[union-attr]
-        return math.inf if self.nested and self._has_piece(value) else value.nbytes
+        return math.inf if self._has_piece(value) and not self.settings.may_join else value.nbytes
 
     def _derivation(self, value: Value, cut: Cut, depth: int) -> tuple[float, Way | None]:
         """Returns the least cost of a cut, and the way to derive it, or None to take it."""
         best: tuple[float, Way | None] = self._cost(value, None), None
-        op, free = value.op, value in self._unpaid
-        if op is None or not depth or not (best[0] or free):
+        op, unneeded = value.op, value in self._never_read_whole
+        if op is None or not depth or not (best[0] or unneeded):
             return best
         if cut.is_sliver(self.settings.pieces) and best[0] < math.inf:
             return best
-        if value in self.decisions.pinned and (not free or len(self.slots[value]) > 1):
+        if value in self.decisions.pinned and (not unneeded or len(self.slots[value]) > 1):
             return best
         for way in hints.ways(
             op, self.factors(op), [(len(op.inputs) + op.outputs.index(value), cut)]
         ):
-            if free:
+            if unneeded:
                 return 0, way
-            cost = value.nbytes / 16 + self._cost_of(op, way, depth - 1)
+            cost = value.nbytes * _RECOMPUTING + self._cost_of(op, way, depth - 1)
             best = min(best, (cost, way), key=lambda pair: pair[0])
         return best
 
     def _cost_of(self, op: Op, way: Way, depth: int = _WEIGHED) -> float:
         operands = zip(op.inputs, way.inputs, strict=True)
         totals = sum(v.nbytes for v in op.outputs) if isinstance(way.outputs[0], Fold) else 0
+        # A piece's share exists beside the total that it is added to.
         return sum(self._cost(value, form, depth) for value, form in operands) + 2 * totals
 
     def _level(self, op: Op, forms: Sequence[Form]) -> int:
         """Returns the level at which the operands are at hand in these forms."""
-        return max(
-            self.slots[v][form].level
-            if form in self.slots[v]
-            else self.native(v).level + self._has_piece(v)
-            for v, form in zip(op.inputs, forms, strict=True)
-        )
+
+        def level(value: Value, form: Form) -> int:
+            if form in self.slots[value]:
+                return self.slots[value][form].level
+            native = self.native(value)
+            return native.level if native.form is None else native.level + 1
+
+        return max(map(level, op.inputs, forms))
 
     # The choice.
 
@@ -263,41 +287,53 @@ class Partition:
             graph = trace(getattr(lax, name), operands, op.origin)
             self.users[graph.outputs[0]] = self.users[op.outputs[0]]
             return self.alias(op.outputs[0], self.splice(graph)[0])
-        if op.name == "random_bits" or not self._reached.isdisjoint(op.inputs):
-            self._reached.update(op.outputs)
+        if op.name == "random_bits" or not self._from_data.isdisjoint(op.inputs):
+            self._from_data.update(op.outputs)
         self.decisions.watch(op)
-        if self.settings.control(self, op) or self._sums_online(op):
-            return None
-        joined = sum(v.nbytes for v in op.inputs if None not in self.slots.get(v, [None]))
-        made = sum(value.nbytes for value in op.outputs) + memory.inside(op)
-        chain = max((self._chain.get(v, 0) for v in op.inputs), default=0) + joined + made
+        if not (self.settings.control(self, op) or self._sums_online(op)):
+            self.place(op)
+        return None
+
+    def place(self, op: Op) -> None:
+        """Runs an operation in the best of its ways, or whole."""
         given = [(i, cut) for i, value in enumerate(op.inputs) for cut in self.cuts(value)]
-        ways = list(hints.ways(op, self.factors(op), given))
-        if given and not ways and self.settings.regroups:
-            hints.regroup(op, self.factors(op), given[0][1], self.settings.pieces)
-        ways = [way for way in ways if not self._inflates(op, way)]
-        # In a deep network every layer is small beside the whole, but not all of them together.
-        sizeable = bool(ways) and joined + made > self.settings.small / 16
-        small = chain <= self.settings.small and not (
-            sizeable and self._spent > self.settings.small
-        )
+        ways = self._suggested_ways(op, given)
+        joined = nbytes(v for v in op.inputs if None not in self.slots.get(v, [None]))
+        own_bytes = joined + nbytes(op.outputs) + memory.inside(op)
+        chain_bytes = max((self._chain_bytes.get(v, 0) for v in op.inputs), default=0) + own_bytes
+        limit = self.settings.small
+        sizeable = bool(ways) and own_bytes > limit * _SIZEABLE
+        small = chain_bytes <= limit and not (sizeable and self._sizeable_bytes > limit)
+
         way = self._linear(op) or self._choose(op, ways, bool(given), small)
         self.emit(op, way)
-        if way is None:
-            self._spent += (joined + made) * (small and sizeable)
-            self._stuck.update([op] * (bool(given) and chain > self.settings.small))
-            self._chain.update(dict.fromkeys(op.outputs, chain))
-            if not given and not any(map(self._has_piece, op.inputs)) and self.factors(op):
-                self._unpaid.update(op.outputs)
-            else:
-                self._unpaid.difference_update(op.inputs)
-        if given and not self.nested and (way is None or isinstance(way.outputs[0], Fold)):
+        if given and (way is None or isinstance(way.outputs[0], Fold)):
             self.hints.update(hints.passed_on(op, ways, self.settings.lengths))
-        return None
+        if way is not None:
+            return
+        if small and sizeable:
+            self._sizeable_bytes += own_bytes
+        if given and chain_bytes > limit:
+            self._uncut.add(op)
+        self._chain_bytes.update(dict.fromkeys(op.outputs, chain_bytes))
+        if not given and not any(map(self._has_piece, op.inputs)) and self.factors(op):
+            self._never_read_whole.update(op.outputs)
+        else:
+            self._never_read_whole.difference_update(op.inputs)
+
+    def _suggested_ways(self, op: Op, given: list[tuple[int, Cut]]) -> list[Way]:
+        """Returns the ways that keep an operand's cut. A reshape without one asks for new rows."""
+        if not given:
+            return []
+        found, pieces = self.factors(op), self.settings.pieces
+        ways = list(hints.ways(op, found, given))
+        if not ways and (request := hints.regroup(op, found, given[0][1], pieces)):
+            self.settings.regroupings.append(request)
+        return [way for way in ways if not self._inflates(op, way)]
 
     def _sums_online(self, op: Op) -> bool:
         """Lets the sum of a softmax ride with its maximum, if it would wait for that."""
-        if self.nested or (found := Exponentials.of(op)) is None:
+        if (found := Exponentials.of(op)) is None:
             return False
         scores = self.native(found.scores)
         cut, waits = scores.form, self._ready(found.shift) > scores.level
@@ -323,24 +359,36 @@ class Partition:
                 return ways[0]
         if not ways:
             return None
-        prices = sorted(((self._cost_of(op, way), way) for way in ways), key=lambda pair: pair[0])
-        least, slack = prices[0][0], 0 if self.nested else op.outputs[0].nbytes / 16
-        cheapest = [way for price, way in prices if price <= least + slack]
-        if len({way.outputs[0] for way in cheapest}) > 1:
-            cheapest.sort(key=lambda way: self._folds_soon(op.outputs[0], way.outputs[0]))
-        way, whole = cheapest[0], [None] * len(op.inputs)
-        if self.nested:
-            return way
-        folds = isinstance(way.outputs[0], Fold) and all(None in self.slots[v] for v in op.inputs)
-        if small and self._level(op, whole) <= self._level(op, way.inputs) + folds:
+        least, way = self._cheapest(op, ways)
+        if small and not self._delays_if_whole(op, way):
             return None
-        cost = sum(self._cost(v, None) for v in op.inputs) + sum(v.nbytes for v in op.outputs)
+        whole_cost = sum(self._cost(value, None) for value in op.inputs) + nbytes(op.outputs)
         if op.name in PRODUCTS:  # XLA may copy an operand into another layout.
-            cost += max(value.nbytes for value in op.inputs) / 2
+            whole_cost += max(value.nbytes for value in op.inputs) / 2
+        if least <= whole_cost:
+            return way
         # A total that only pieces add to is never worse than stacking what they would add.
-        free = not any(map(self._cost, op.inputs, way.inputs))
-        stacks = any(None not in self.slots[v] for v in op.inputs)
-        return way if least <= cost or (free and stacks) else None
+        at_hand = not any(map(self._cost, op.inputs, way.inputs))
+        return way if at_hand and not self._has_whole_operands(op) else None
+
+    def _cheapest(self, op: Op, ways: list[Way]) -> tuple[float, Way]:
+        """Returns the least cost and a way near it, by preference one that needs no join soon."""
+        prices = sorted(((self._cost_of(op, way), way) for way in ways), key=lambda pair: pair[0])
+        least, result = prices[0][0], op.outputs[0]
+        near = [way for price, way in prices if price <= least + result.nbytes * _RECOMPUTING]
+        if len({way.outputs[0] for way in near}) > 1:
+            near.sort(key=lambda way: self._folds_soon(result, way.outputs[0]))
+        return least, near[0]
+
+    def _delays_if_whole(self, op: Op, way: Way) -> bool:
+        """Says whether the results of the whole operation would be ready a loop later."""
+        in_pieces = self._level(op, way.inputs)
+        if isinstance(way.outputs[0], Fold) and self._has_whole_operands(op):
+            in_pieces += 1  # It would take a loop of its own.
+        return self._level(op, [None] * len(op.inputs)) > in_pieces
+
+    def _has_whole_operands(self, op: Op) -> bool:
+        return all(None in self.slots[value] for value in op.inputs)
 
     def _fresh_ways(self, op: Op, given: bool) -> Iterator[Way]:
         """Yields cuts that no operand suggests.
@@ -348,22 +396,23 @@ class Partition:
         They are another axis, a first cut of a growing array, or one of a large array that is made
         from nothing and summed up, as the cotangent of a diagonal is.
         """
-        made = [
-            v for v in op.inputs if v in self._unpaid and v.nbytes > self.settings.small
-        ] * op.name.startswith("reduce")
-        if given or (made and not self.nested):
-            guesses = [hints.guess(value, self.settings.lengths) for value in op.inputs]
-            yield from hints.ways(
-                op, self.factors(op), [(i, cut) for i, cuts in enumerate(guesses) for cut in cuts]
-            )
-        elif not self.nested and op.name in PRODUCTS:
-            reached = [i for i, value in enumerate(op.inputs) if value in self._reached]
-            if reached and op.outputs[0].nbytes > max(op.inputs[i].nbytes for i in reached):
-                yield from hints.seeds(op, self.factors(op), reached, self.settings.lengths)
+        if not (given or self.settings.may_join):  # A first cut always ends in a join.
+            return
+        lengths, small = self.settings.lengths, self.settings.small
+        sums_large_array = op.name.startswith("reduce") and any(
+            value in self._never_read_whole and value.nbytes > small for value in op.inputs
+        )
+        if given or sums_large_array:
+            guesses = [(i, cut) for i, v in enumerate(op.inputs) for cut in hints.guess(v, lengths)]
+            yield from hints.ways(op, self.factors(op), guesses)
+        elif op.name in PRODUCTS:
+            data = [i for i, value in enumerate(op.inputs) if value in self._from_data]
+            if data and op.outputs[0].nbytes > max(op.inputs[i].nbytes for i in data):
+                yield from hints.seeds(op, self.factors(op), data, lengths)
 
     def _folds_soon(self, value: Value, form: Form) -> bool:
         """Says whether the next reduction of a value would be along this cut, as in a softmax."""
-        for _ in range(16):
+        for _ in range(_LOOKAHEAD):
             if not isinstance(form, Cut) or not self.users[value]:
                 break
             op = self.users[value][0]
@@ -381,9 +430,9 @@ class Partition:
         shares = [slot.form is Fold.SUM for slot in slots]
         if not any(shares):
             return None
-        if not self.nested:
+        if self.settings.may_join:
             alone = all(len(self.users[value]) <= 1 for value in op.inputs)
             together = all(shares) and len({slot.level for slot in slots}) == 1
-            if not (alone and together and op.name in ("add_any", "transpose", "reshape", "copy")):
+            if not (alone and together and op.name in _PASS_SHARES):
                 return None
         return summed(op, shares)

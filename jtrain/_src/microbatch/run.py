@@ -17,7 +17,7 @@ from jtrain._src.core.collectives import axis_index, psum
 from jtrain._src.core.spaces import host_zero, moved, on_device
 from jtrain._src.core.tree import is_key
 from jtrain._src.microbatch.cuts import Cut, Fold, Piece, from_blocks, to_blocks, typed_as
-from jtrain._src.microbatch.nodes import Kind, Node, Slot, evaluate, read
+from jtrain._src.microbatch.nodes import InPlace, Kind, Node, Slot, Whole, evaluate, read
 from jtrain._src.microbatch.schedule import Loop, Schedule
 from jtrain._src.microbatch.shards import Layout, Shard, as_spec, block_shape, names_of, scattered
 
@@ -63,15 +63,23 @@ class Devices(NamedTuple):
 def run(schedule: Schedule, count: int, devices: Devices, *args: Any) -> list[Any]:
     """Returns the results of a schedule's program."""
     env = dict(zip(schedule.program.inputs, args, strict=True))
-    clock = jnp.zeros((), np.int32)
+    planned = {node: _in_place(node, bodies, count, devices) for node, bodies in schedule.inner}
+    filler = jnp.zeros((), np.int32)
     for nodes, loop in zip(schedule.between, [*schedule.loops, None], strict=True):
-        evaluate(nodes, Piece(1), env)
+        evaluate((planned.get(node, node) for node in nodes), Piece(1), env)
         if loop:
-            clock = _pass(loop, count, devices, env, clock)
+            filler = _pass(loop, count, devices, env, filler)
     return read(schedule.program.outputs, env)
 
 
-def _pass(loop: Loop, count: int, devices: Devices, env: dict[Slot, Any], clock: Any) -> Any:
+def _in_place(node: Node, bodies: Sequence[Schedule], count: int, devices: Devices) -> Node:
+    """Returns a loop or a branch of the user's whose bodies follow their schedules."""
+    assert isinstance(node.run, InPlace)
+    functions = [functools.partial(run, body, count, devices) for body in bodies]
+    return dataclasses.replace(node, run=Whole(functools.partial(node.run.around, functions)))
+
+
+def _pass(loop: Loop, count: int, devices: Devices, env: dict[Slot, Any], filler: Any) -> Any:
     """Runs one loop on each device's block. In `env`, a cut slot stands for its stored blocks."""
     takes = {n.outputs[0]: n.inputs[0] for n in loop.nodes if _reads_blocks(n, devices.size)}
     inputs = (s for n in loop.nodes if not _reads_blocks(n, devices.size) for s in n.inputs)
@@ -83,28 +91,28 @@ def _pass(loop: Loop, count: int, devices: Devices, env: dict[Slot, Any], clock:
         sharded = parts.get(slot)
         return as_spec(sharded, len(slot.value.shape)) if sharded else devices.spec(slot.form)
 
-    def each_device(clock: Any, shared: Sequence[Any], blocks: Sequence[Any]) -> Any:
+    def each_device(filler: Any, shared: Sequence[Any], blocks: Sequence[Any]) -> Any:
         piece = dataclasses.replace(first, device=axis_index(devices.axes))
         shared = [Shard(x, parts[s]) if parts[s] else x for x, s in zip(shared, whole, strict=True)]
         given = dict(zip(whole, shared, strict=True)), dict(zip(cut, blocks, strict=True))
-        clock, totals = _loop(loop, piece, clock, *given)
-        return clock, _across(piece, devices.axes, results, totals) if devices.axes else totals
+        filler, totals = _loop(loop, piece, filler, *given)
+        return filler, _across(piece, devices.axes, results, totals) if devices.axes else totals
 
-    def on_mesh(clock: Any, shared: Any, taken: Any, loaded: Any) -> Any:
+    def on_mesh(filler: Any, shared: Any, taken: Any, loaded: Any) -> Any:
         blocks = [to_blocks(x, s.cut, devices.size) for x, s in zip(taken, takes, strict=True)]
         *ins, outs = (list(map(spec, slots)) for slots in (whole, cut, results))
         mapped = devices.map(each_device, (P(), *ins), (P(), outs))
-        clock, found = mapped(clock, shared, blocks + loaded)
+        filler, found = mapped(filler, shared, blocks + loaded)
         totals = dict(zip(results, found, strict=True))
         joined = [_finish(join.inputs[0], totals[join.inputs[0]]) for join in loop.joins]
-        return clock, [totals[slot] for slot in loop.stores] + joined
+        return filler, [totals[slot] for slot in loop.stores] + joined
 
     outputs = loop.stores + [join.outputs[0] for join in loop.joins]
     specs = [devices.spec(s.form) if s.form else s.value.aval.sharding.spec for s in outputs]
     operands = [read(slots, env) for slots in (whole, takes.values(), loop.loads)]
-    clock, found = _untyped(on_mesh, devices, (P(), specs))(clock, *operands)
+    filler, found = _untyped(on_mesh, devices, (P(), specs))(filler, *operands)
     env.update(zip(outputs, found, strict=True))
-    return clock
+    return filler
 
 
 def _reads_blocks(node: Node, devices: int) -> bool:
@@ -119,12 +127,12 @@ def _reads_blocks(node: Node, devices: int) -> bool:
 
 
 def _loop(
-    loop: Loop, first: Piece, clock: Any, whole: dict[Slot, Any], blocks: dict[Slot, Any]
+    loop: Loop, first: Piece, filler: Any, whole: dict[Slot, Any], blocks: dict[Slot, Any]
 ) -> tuple[jax.Array, list[jax.Array]]:
-    """Returns the clock, and the blocks or totals of the loop's results.
+    """Returns the next `filler`, and the blocks or totals of the loop's results.
 
     XLA makes a buffer as early as it can, so all loops' buffers would exist from the start. Each
-    loop therefore hands on a number that XLA cannot foresee, the clock, and the next fills its
+    loop therefore hands on a number that XLA cannot foresee, the filler, and the next fills its
     buffers with it. A block that is written over is read one turn ahead, or XLA would copy it.
     """
     nodes = [node for node in loop.nodes if not _reads_blocks(node, first.devices)]
@@ -135,7 +143,7 @@ def _loop(
         return [piece.take(found[slot], slot.cut) for slot in over]
 
     def turn(index: Any, carry: Any) -> Any:
-        clock, totals, old = carry
+        filler, totals, old = carry
         piece = dataclasses.replace(first, index=jnp.asarray(index, np.int32))
         env = whole | {slot: piece.take(block, slot.cut) for slot, block in blocks.items()}
         env.update(zip(over.values(), old, strict=True))
@@ -145,19 +153,19 @@ def _loop(
             _add(piece, s, total, env[s]) for s, total in zip(loop.results, totals, strict=True)
         ]
         following = dataclasses.replace(piece, index=piece.index + 1)
-        return clock ^ piece.index, totals, ahead(following, totals)
+        return filler ^ piece.index, totals, ahead(following, totals)
 
-    start = [blocks.pop(over[s]) if s in over else _start(first, s, clock) for s in loop.results]
-    return lax.fori_loop(0, first.count, turn, (clock, start, ahead(first, start)))[:2]
+    start = [blocks.pop(over[s]) if s in over else _start(first, s, filler) for s in loop.results]
+    return lax.fori_loop(0, first.count, turn, (filler, start, ahead(first, start)))[:2]
 
 
-def _start(piece: Piece, slot: Slot, clock: jax.Array) -> jax.Array:
+def _start(piece: Piece, slot: Slot, filler: jax.Array) -> jax.Array:
     form, value = slot.form, slot.value
     if isinstance(form, Cut):
         if value.on_host:
             fill = host_zero(value.dtype)
         else:
-            fill = jnp.zeros((), value.dtype) if is_key(value) else clock.astype(value.dtype)
+            fill = jnp.zeros((), value.dtype) if is_key(value) else filler.astype(value.dtype)
         empty = lax.broadcast(fill, form.unfold(value.shape, piece.block(form)))
     else:
         assert form is not None

@@ -6,7 +6,8 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from jtrain._src.microbatch import costs
 from jtrain._src.microbatch.cuts import Cut, Fold, Piece
@@ -60,11 +61,15 @@ class Loop:
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """Loops, and the nodes that run whole before each loop and after the last."""
+    """Loops, and the nodes that run whole before each loop and after the last.
+
+    `inner` has the schedules for the bodies of those nodes that are planned in place.
+    """
 
     program: Program = dataclasses.field(compare=False)
     loops: tuple[Loop, ...]
     between: list[list[Node]] = dataclasses.field(compare=False)
+    inner: tuple[tuple[Node, tuple["Schedule", ...]], ...] = ()
 
 
 class Scheduler:
@@ -73,6 +78,12 @@ class Scheduler:
     def __init__(self, program: Program, target: Target = CPU) -> None:
         self.program, self.target = program, target
         self._costs = {node: costs.of_op(node.op) if node.op else Cost() for node in program.nodes}
+        self._inner = {
+            node: [Scheduler(body, target) for body in node.programs]
+            for node in program.nodes
+            if node.programs
+        }
+        self._costs |= dict.fromkeys(self._inner, Cost())
         self._order = {node: index for index, node in enumerate(program.nodes)}
         self._when = _place(program)
         joins = [node for node in program.nodes if node.kind is Kind.JOIN]
@@ -91,7 +102,9 @@ class Scheduler:
             if slot.value in program.pinned and node.op and isinstance(slot.form, Cut)
         }
         self._network = Network(pieces, self._costs, target.rates, self._when, pinned)
-        self.finest = int(self._network.bytes.min(initial=2**62))  # The least that can be stored.
+        own = int(self._network.bytes.min(initial=2**62))
+        # The least that can be stored.
+        self.finest: int = min([own, *(s.finest for each in self._inner.values() for s in each)])
         # Neighbouring caps share most of their loops.
         self.schedule, self._loop = functools.cache(self._schedule), functools.cache(self._build)
         self._peak, self._outline = functools.cache(self._inside), functools.cache(self._around)
@@ -101,7 +114,22 @@ class Scheduler:
     def stored(self, schedule: Schedule) -> int:
         """Returns the most bytes that a schedule keeps from one loop to the next."""
         kept = (sum(slot.value.nbytes for slot in loop.kept) for loop in schedule.loops)
-        return max(kept, default=0)
+        inner = self._of_bodies(schedule, Scheduler.stored).values()
+        return max([*kept, *map(max, inner)], default=0)
+
+    def _of_bodies(
+        self, schedule: Schedule, measure: Callable[..., Any], *args: Any
+    ) -> dict[Node, list[Any]]:
+        """Measures each body of the nodes that are planned in place."""
+        return {
+            node: [measure(*pair, *args) for pair in zip(self._inner[node], bodies, strict=True)]
+            for node, bodies in schedule.inner
+        }
+
+    def _in_bodies(self, schedule: Schedule, measure: Callable[..., float], piece: Piece) -> float:
+        """Adds up a cost over all steps of the nodes that are planned in place."""
+        found = self._of_bodies(schedule, measure, piece)
+        return sum(_over_steps(node, each) for node, each in found.items())
 
     def _schedule(self, cap: float) -> Schedule:
         """Goes from the last loop to the first, since each must deliver what later ones load."""
@@ -114,7 +142,8 @@ class Scheduler:
             loops.append(loop := self._loop(index, before, after))
             used = set(loop.loads)
             after = frozenset(n for n in before if n in after or network.slots[n] in used)
-        return Schedule(self.program, tuple(loops[::-1]), self._between)
+        inner = [(node, tuple(s.schedule(cap) for s in each)) for node, each in self._inner.items()]
+        return Schedule(self.program, tuple(loops[::-1]), self._between, tuple(inner))
 
     def _build(self, index: int, before: frozenset[int], after: frozenset[int]) -> Loop:
         """Returns the loop that leads from what is stored before it to what is stored after."""
@@ -157,14 +186,15 @@ class Scheduler:
     def total_work(self, schedule: Schedule, piece: Piece) -> float:
         """Returns the work of all devices together."""
         each = sum(costs.work(self._turn(loop).share(piece)) for loop in schedule.loops)
-        return costs.work(self._once) + each * piece.count * piece.devices
+        inner = self._in_bodies(schedule, Scheduler.total_work, piece)
+        return costs.work(self._once) + inner + each * piece.count * piece.devices
 
     def seconds(self, schedule: Schedule, piece: Piece) -> float:
         """Returns the time that the target is likely to take."""
         turns = list(map(self._turn, schedule.loops))
         each = costs.total(turn.share(piece) + turn.overhead(piece) for turn in turns)
         once = costs.total(turn.ending(piece) for turn in turns) + self._once
-        return self.target.rates.seconds(
+        return self._in_bodies(schedule, Scheduler.seconds, piece) + self.target.rates.seconds(
             once + each.repeated(piece.count), len(turns) * piece.count
         )
 
@@ -175,7 +205,11 @@ class Scheduler:
         """Returns the most temporary bytes that one device holds."""
         size, habits = size_in(piece), self.target.habits
         held = functools.partial(held_between, piece, habits)
-        inside = {}
+        inside: dict[Node, float] = {}
+        for node, each in self._of_bodies(schedule, Scheduler.memory, piece).items():
+            # A step's results exist beside the carry that they replace.
+            results = (sum(slot.value.nbytes for slot in body.outputs) for body in node.programs)
+            inside[node] = max(map(operator.add, each, results))
         for loop, waiting in zip(schedule.loops, self._waiting(schedule), strict=True):
             saved = sum(held(slot, False) - 2 * size(slot) for slot in loop.overwritten)
             inside[loop.step] = (
@@ -206,6 +240,12 @@ class Scheduler:
         for nodes, loop in zip(schedule.between, [*schedule.loops, None], strict=True):
             steps += [*nodes, loop.step] if loop else nodes
         return Peak(steps, self.program.outputs, self.target.habits, is_body=False)
+
+
+def _over_steps(node: Node, each: list[float]) -> float:
+    """Returns the cost of an operation from those of its bodies. A `while` counts as one turn."""
+    assert node.op
+    return max(each) if node.op.name == "cond" else sum(each) * node.op.params.get("length", 1)
 
 
 def held_between(piece: Piece, habits: Habits, slot: Slot, returned: bool) -> float:

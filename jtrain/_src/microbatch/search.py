@@ -156,7 +156,7 @@ class Space:
 
     def __init__(self, search: Search, scheduler: Scheduler, count: int | None) -> None:
         self.search, self.scheduler = search, scheduler
-        forms = (slot.form for node in scheduler.program.nodes for slot in node.outputs)
+        forms = (slot.form for node in scheduler.program.every_node() for slot in node.outputs)
         rows = max((form.rows for form in forms if isinstance(form, Cut)), default=1)
         self.rows = -(-rows // search.devices)
         counts = [n for n in _counts(self.rows) if n > 1 or search.devices > 1]

@@ -9,7 +9,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,12 +20,14 @@ from jtrain._src.core.extend import core, source_info_util
 from jtrain._src.core.jaxprs import hoisted, prune
 from jtrain._src.core.text import format_bytes
 from jtrain._src.microbatch.discrete import Decisions, holds_floats, untie
-from jtrain._src.microbatch.graph import Graph, Op, Value, bodies, flatten, scan_layout
+from jtrain._src.microbatch.graph import Graph, Op, Value, bodies, flatten, nbytes, scan_layout
 
 # Each level runs the forward scan once more.
 _MOST_LEVELS = 5
 # A block's length moves by up to this factor to divide the steps, which spares a second loop.
 _ROUNDING = 1.5
+# For no more steps than these, a second level of blocks would save next to no carries.
+_FEW_CARRIES = 7
 # JAX moves a mask out of a scan. It moves back if it is so many times as large as its sources,
 # and no more than a few values lie between.
 _INFLATED, _FEW = 8, 64
@@ -81,6 +83,41 @@ def rearrangements(jaxpr: Any, sweeps: bool) -> list[Rearranged]:
     levels = (tuple(_blocks(pair, n) for pair in pairs) for n in range(_MOST_LEVELS + 1))
     forms = (zip(pairs, sizes, strict=True) for sizes in dict.fromkeys(levels))
     return [Rearranged(graph, {pair: sizes for pair, sizes in form if sizes}) for form in forms]
+
+
+def without_residuals(
+    graph: Graph, scans: Container[Op], small: float, in_blocks: bool
+) -> Rearranged | None:
+    """Returns a form in which some scans stack only carries for their gradients, if that saves.
+
+    They stack one for each step, or `in_blocks` about twice the root of that many.
+    """
+    blocks: dict[_Pair, tuple[int, ...]] = {}
+    for pair in _pairs(graph) if scans else ():
+        length, stacked = pair.forth.params["length"], nbytes(pair.residuals)
+        if stacked <= small or not (pair.forth in scans or pair.back in scans):
+            continue
+        if in_blocks and length > _FEW_CARRIES:
+            blocks[pair] = _near(length, math.sqrt(length)), 1
+        elif stacked > 2 * length * _carried(pair):
+            blocks[pair] = (1,)
+    return Rearranged(graph, blocks) if blocks else None
+
+
+def irreproducible(graph: Graph, scans: Container[Op], small: float) -> list[Op]:
+    """Returns those scans that stack much for a gradient, in steps that cannot be run again."""
+    sound = {pair.forth for pair in _pairs(graph)} if scans else set()
+    found: dict[Op, None] = {}
+    for back in (op for op in graph.ops if op.name == "scan"):
+        stacks = [
+            x for x in _operands(back)[2] if x.op and x.op.name == "scan" and x.op not in sound
+        ]
+        for forth in dict.fromkeys(x.op for x in stacks if x.op):
+            reverses = forth.params["reverse"] != back.params["reverse"]
+            large = nbytes(x for x in stacks if x.op is forth) > small
+            if reverses and large and forth in scans and back in scans:
+                found |= {forth: None, back: None}
+    return list(found)
 
 
 def _pairs(graph: Graph) -> list[_Pair]:
@@ -151,12 +188,16 @@ def _blocks(pair: _Pair, levels: int) -> tuple[int, ...]:
     for left in range(levels if length > 1 else 0, 0, -1):
         innermost = max((length * carries_to_residuals**left) ** (1 / (left + 1)), 1)
         wanted = length / (length / min(innermost, length)) ** (1 / left)
-        near = range(math.ceil(wanted / _ROUNDING), math.floor(wanted * _ROUNDING) + 1)
-        dividing = [size for size in near if length % size == 0]
-        size = min(dividing, key=lambda n: abs(math.log(n / wanted)), default=round(wanted))
-        if 0 < size < length:
+        if 0 < (size := _near(length, wanted)) < length:
             sizes.append(length := size)
     return tuple(sizes)
+
+
+def _near(length: int, wanted: float) -> int:
+    """Returns a block's length near the wanted one, which divides the steps if any near does."""
+    near = range(math.ceil(wanted / _ROUNDING), math.floor(wanted * _ROUNDING) + 1)
+    dividing = [size for size in near if length % size == 0]
+    return min(dividing, key=lambda n: abs(math.log(n / wanted)), default=round(wanted))
 
 
 def _run(graph: Graph, blocks: dict[_Pair, tuple[int, ...]], *args: Any) -> list[Any]:

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from jtrain._src.core.tree import is_key
 from jtrain._src.microbatch.cuts import Fold
 from jtrain._src.microbatch.graph import Op
-from jtrain._src.microbatch.rules import basic, indexing, layout, linalg, random
+from jtrain._src.microbatch.rules import basic, equinox, indexing, layout, linalg, random
 from jtrain._src.microbatch.rules.factor import Factor, Rule
 
 RULES: dict[str, Rule] = basic.RULES | layout.RULES | indexing.RULES | linalg.RULES | random.RULES
+RULES |= equinox.RULES
 
 
 def can_cut(op: Op) -> bool:
