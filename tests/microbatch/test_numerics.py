@@ -26,6 +26,12 @@ def test_totals_of_narrow_floats_are_carried_in_float32(dtype):
     assert_close(total, np.full((8, 8), 4096), 0)
 
 
+def test_a_piece_of_a_bfloat16_layers_gradient_may_be_transposed():
+    grad = jax.grad(lambda w, x: ((x @ w.astype(x.dtype)) ** 2).sum() / 2)
+    args = jnp.ones((32, 64)), jnp.ones((8, 16, 32), jnp.bfloat16)
+    assert_close(jt.microbatch(grad, micro_batches=2)(*args), np.full((32, 64), 8 * 16 * 32), 0)
+
+
 def test_rows_that_two_pieces_share_are_selected_away_and_not_multiplied():
     x = np.ones((10, 64), np.float32)
     x[3, 0] = np.inf

@@ -22,6 +22,7 @@ from jtrain._src.core.collectives import varying, varying_axes
 from jtrain._src.core.extend import Primitive, ad, batching, conv_general_dilated_p, core, mlir
 from jtrain._src.core.jaxprs import swapped, with_params
 from jtrain._src.core.tree import wide_dtype
+from jtrain._src.cpu.products import in_own_layout
 
 _conv_p = Primitive("jtrain_conv")
 # A weight's gradient is a product with patches if there are so few, as for a 3x3 kernel.
@@ -123,7 +124,7 @@ def _weight_gradient(lhs: jax.Array, params: Any, rhs: jax.Array, size: Sequence
     options = {name: params[name] for name in ("precision", "preferred_element_type")}
     # The product is faster with the narrower operand as the one that is transposed.
     if patches.shape[1] <= rhs.shape[1]:
-        out = jnp.matmul(patches.T, rhs, **options)
+        out = in_own_layout(jnp.matmul(patches.T, rhs, **options), (patches, rhs))
     else:
         out = lax.optimization_barrier(jnp.matmul(rhs.T, patches, **options)).T
     out = out.reshape(*size, lhs.shape[-1], rhs.shape[-1])

@@ -13,6 +13,7 @@ import numpy as np
 
 from jtrain._src.core.extend import core, source_info_util
 from jtrain._src.core.spaces import is_host, moved
+from jtrain._src.cpu.products import in_own_layout
 
 # These say where an array lies, which the loop over pieces decides for itself.
 PLACING = "sharding_constraint reshard layout_constraint relayout device_put"
@@ -87,7 +88,8 @@ class Op:
             return [moved(x, value.aval) for x, value in zip(args, self.outputs, strict=True)]
         unplaced = {name: None for name in _PLACEMENTS if name in self.params}
         with jax.threefry_partitionable(self.partitionable):
-            return self._bind(args, self.params | unplaced | changes)
+            results = self._bind(args, self.params | unplaced | changes)
+        return [in_own_layout(results[0], args)] if self.name == "dot_general" else results
 
     def _bind(self, args: Sequence[Any], params: dict[str, Any]) -> list[Any]:
         primitive = self.eqn.primitive
