@@ -1,12 +1,12 @@
 """Running a traced function with narrow products.
 
 Every value keeps the dtype that it was traced with, so loops, branches and custom rules keep their
-types, and nothing is rounded but at a product. The compiler fuses the casts into the operations
-beside them, and holds the narrow arrays.
+types. The compiler fuses the casts into the operations beside them, and holds the narrow arrays.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,22 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from jtrain._src.autocast.uses import BODIES, Use, Uses, bodies, keeps_digits, narrows
+from jtrain._src.autocast.stretches import KEPT, Layout, Stretch, variables
+from jtrain._src.autocast.uses import BODIES, SCOPE, Use, Uses, bodies, keeps_digits, narrows
 from jtrain._src.core.extend import core, linear_util, source_info_util
 from jtrain._src.core.jaxprs import equations
 from jtrain._src.core.tree import wide_dtype
-from jtrain._src.microbatch.rules.basic import ELEMENTWISE
+from jtrain._src.cpu.products import in_own_layout
 
 _CUSTOM = {"custom_jvp_call", "custom_vjp_call"}
 # Only a program that holds one of these can change.
 _CHANGED = {"dot_general", "ragged_dot_general", "conv_general_dilated", "jtrain_conv", *_CUSTOM}
-_MOVES = """
-    broadcast_in_dim concatenate iota pad reshape reshard rev sharding_constraint slice split
-    squeeze transpose
-"""
-# Comparisons are kept, so that both passes see one decision.
-_CHEAP = {*ELEMENTWISE.split(), *_MOVES.split(), "custom_jvp_call", "jtrain_affine"}
-_CHEAP -= {"eq", "ne", "lt", "le", "gt", "ge"}
 
 
 class Narrowing:
@@ -41,7 +35,8 @@ class Narrowing:
 
     def call(self, fn: Callable[[], Any], last: Sequence[Use] = ()) -> Any:
         """Returns `fn()`, whose last leaves have the uses `last`. Any leaf may be no array."""
-        leaves, structure = [], None
+        leaves: list[Any] = []
+        structure: Any = None
 
         def arrays() -> list[Any]:
             nonlocal leaves, structure
@@ -50,7 +45,7 @@ class Narrowing:
 
         program = jax.make_jaxpr(arrays)()
         traced = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
-        uses = [Use.OTHER] * (len(leaves) - len(last)) + list(last)
+        uses = [Use.RESULT] * (len(leaves) - len(last)) + list(last)
         results = self._run(program, [uses[i] for i in traced])
         for i, result in zip(traced, results, strict=True):
             leaves[i] = result if isinstance(result, jax.Array) else jnp.asarray(result)
@@ -59,35 +54,54 @@ class Narrowing:
     def _run(self, program: Any, results: Sequence[Use], *args: Any) -> list[Any]:
         jaxpr, consts = getattr(program, "jaxpr", program), getattr(program, "consts", ())
         uses = self._uses.within(program, results)
+        layout = Layout(jaxpr, uses, self._dtype)
+        steps, rounded = layout.steps, layout.rounded
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
-        last_reader = {v: eqn for eqn in jaxpr.eqns for v in eqn.invars if isinstance(v, core.Var)}
-        last_reader |= {v: None for v in jaxpr.outvars if isinstance(v, core.Var)}
-
-        def read(var: Any) -> Any:
-            return var.val if isinstance(var, core.Literal) else values[var]
-
-        for eqn in jaxpr.eqns:
-            source = eqn.source_info
-            names = source_info_util.current_name_stack() + source.name_stack
-            with source_info_util.user_context(source.traceback, name_stack=names), eqn.ctx.manager:
-                found = self._apply(eqn, [uses[v] for v in eqn.outvars], *map(read, eqn.invars))
-            values.update(zip(eqn.outvars, found, strict=True))
-            for var in eqn.invars:  # Outside `jit`, these are arrays that take memory.
-                if isinstance(var, core.Var) and last_reader[var] is eqn:
+        last_reader = {var: step for step in steps for var in variables(step.invars)}
+        last_reader |= dict.fromkeys(variables(jaxpr.outvars))
+        for step in steps:
+            run = self._stretch if isinstance(step, Stretch) else self._step
+            found = run(step, uses, rounded, _read(values, step.invars))
+            values.update(zip(step.outvars, found, strict=True))
+            for var in variables(step.invars):  # Outside `jit`, these are arrays that take memory.
+                if last_reader[var] is step:
                     values.pop(var, None)
-        return list(map(read, jaxpr.outvars))
+        return _read(values, jaxpr.outvars)
 
-    def _apply(self, eqn: core.JaxprEqn, uses: list[Use], *args: Any) -> list[Any]:
-        primitive, name = eqn.primitive, eqn.primitive.name
-        if uses and narrows(eqn, uses[0]):
-            return [_product(eqn, self._dtype, keeps_digits(eqn, uses[0]), *args)]
-        if name in _CUSTOM:
-            params = self._with_rules(eqn, uses)
-        elif name == "shard_map":
-            params = self._on_each_device(eqn, uses)
-        else:
-            params = primitive.get_bind_params(self._with_bodies(eqn, uses))
-        results = primitive.bind(*args, **params)
+    def _stretch(self, stretch: Any, uses: Any, rounded: set[Any], args: list[Any]) -> list[Any]:
+        """Runs a `Stretch` as a checkpoint, which rounded values enter and leave narrow."""
+
+        def cast(atoms: list[Any], arrays: Sequence[Any], dtype: np.dtype | None = None) -> Any:
+            pairs = zip(atoms, arrays, strict=True)
+            return [x.astype(dtype or var.aval.dtype) if var in rounded else x for var, x in pairs]
+
+        def run(*args: Any) -> Any:
+            values = dict(zip(stretch.invars, cast(stretch.invars, args), strict=True))
+            for eqn in stretch.eqns:
+                found = self._step(eqn, uses, rounded, _read(values, eqn.invars))
+                values.update(zip(eqn.outvars, found, strict=True))
+            return cast(stretch.outvars, _read(values, stretch.outvars), self._dtype)
+
+        # A barrier on the other operands would have the compiler write out masks and broadcasts.
+        barriers = tuple(var in rounded for var in stretch.invars)
+        again = jax.checkpoint(run, prevent_cse=barriers, policy=_is_kept)
+        return cast(stretch.outvars, again(*cast(stretch.invars, args, self._dtype)))
+
+    def _step(self, eqn: Any, uses: Any, rounded: set[Any], args: list[Any]) -> list[Any]:
+        primitive, name, own = eqn.primitive, eqn.primitive.name, [uses[v] for v in eqn.outvars]
+        with _as_written(eqn):
+            if own and narrows(eqn, own[0]):
+                return [_product(eqn, self._dtype, keeps_digits(eqn, own[0]), *args)]
+            if name == "reduce_window_max" and eqn.outvars[0] in rounded:
+                pooled = primitive.bind(args[0].astype(self._dtype), **eqn.params)
+                return [pooled.astype(args[0].dtype)]
+            if name in _CUSTOM:
+                params = self._with_rules(eqn, own)
+            elif name == "shard_map":
+                params = self._on_each_device(eqn, own)
+            else:
+                params = primitive.get_bind_params(self._with_bodies(eqn, own))
+            results = primitive.bind(*args, **params)
         return results if primitive.multiple_results else [results]
 
     def _with_bodies(self, eqn: core.JaxprEqn, uses: list[Use]) -> dict[str, Any]:
@@ -95,25 +109,21 @@ class Narrowing:
         if name not in BODIES:
             return eqn.params
         inside = tuple(self._uses.of_body(eqn, uses))
-        new = tuple(self._body(body, inside, stacks=name == "scan") for body in bodies(eqn))
+        new = tuple(self._body(body, inside) for body in bodies(eqn))
         params = eqn.params | {BODIES[name]: new if name == "cond" else new[0]}
         if name == "while":
-            params["cond_jaxpr"] = self._body(params["cond_jaxpr"], (Use.OTHER,), stacks=False)
+            params["cond_jaxpr"] = self._body(params["cond_jaxpr"], (Use.OTHER,))
         return params
 
-    def _body(self, program: Any, uses: tuple[Use, ...], *, stacks: bool) -> Any:
-        """Returns a program of the same type. One that `stacks` is the body of a scan."""
-        jaxpr, key = getattr(program, "jaxpr", program), (program, uses, stacks)
+    def _body(self, program: Any, uses: tuple[Use, ...]) -> Any:
+        """Returns a program of the same type."""
+        jaxpr, key = getattr(program, "jaxpr", program), (program, uses)
         if key in self._rewritten:
             return self._rewritten[key]
         names = {name for name, _, _ in equations(jaxpr)}
         if names.isdisjoint(_CHANGED):
             return program
         run = functools.partial(self._run, program, uses)
-        # A scan's gradient stacks the wide values between its products, where no compiler can
-        # fuse them away. So they are computed again, unless the user has said what to keep.
-        if stacks and names & (_CHANGED - _CUSTOM) and not (jaxpr.effects or "remat2" in names):
-            run = jax.checkpoint(run, prevent_cse=False, policy=_is_costly)
         new = jax.make_jaxpr(run)(*(var.aval for var in jaxpr.invars))
         self._rewritten[key] = new if isinstance(program, core.ClosedJaxpr) else new.jaxpr
         return self._rewritten[key]
@@ -145,24 +155,39 @@ class Narrowing:
         return params | {"subfuns": tuple(map(narrowed, params["subfuns"], lasts))}
 
 
-def _is_costly(primitive: core.Primitive, *_: Any, **__: Any) -> bool:
-    return primitive.name not in _CHEAP
+def _read(values: dict[Any, Any], atoms: Sequence[Any]) -> list[Any]:
+    return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
 
 
-def _product(eqn: core.JaxprEqn, dtype: np.dtype, wide: bool, *args: Any) -> jax.Array:
+@contextlib.contextmanager
+def _as_written(eqn: core.JaxprEqn) -> Iterator[None]:
+    """Gives new operations the source line, names and settings of an old one."""
+    source = eqn.source_info
+    names = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=names), eqn.ctx.manager:
+        yield
+
+
+def _is_kept(primitive: core.Primitive, *_: Any, **__: Any) -> bool:
+    return primitive.name in KEPT
+
+
+def _product(eqn: Any, dtype: np.dtype, wide: bool, *args: Any) -> jax.Array:
     """Returns a product of operands in `dtype`. Unless it is `wide`, its sums are rounded too."""
     result = eqn.outvars[0].aval.dtype
-    if all(var.aval.dtype == dtype for var in eqn.invars[:2]):
-        return eqn.primitive.bind(*args, **eqn.params)
+    # A default precision for float32 means nothing to narrow operands, or fails on them.
+    changes = {"precision": None} if dtype.itemsize < 4 else {}
 
     def multiply(sums: np.dtype, *args: Any) -> jax.Array:
-        params = eqn.params | {"preferred_element_type": sums, "precision": None}
-        return eqn.primitive.bind(*args, **params)
+        with jax.named_scope(SCOPE):
+            return eqn.primitive.bind(
+                *args, **eqn.params | changes | {"preferred_element_type": sums}
+            )
 
     # JAX's own rule would multiply by a wide cotangent.
     @jax.custom_jvp
     def unrounded(*args: Any) -> jax.Array:
-        return multiply(wide_dtype(dtype), *args)
+        return in_own_layout(multiply(wide_dtype(dtype), *args), args)
 
     @functools.partial(unrounded.defjvp, symbolic_zeros=True)
     def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
@@ -174,6 +199,6 @@ def _product(eqn: core.JaxprEqn, dtype: np.dtype, wide: bool, *args: Any) -> jax
         return unrounded(*primals), sum(terms[1:], terms[0])
 
     operands = *(jnp.asarray(x).astype(dtype) for x in args[:2]), *args[2:]
-    if wide and wide_dtype(dtype) != dtype:
+    if wide and dtype.itemsize < min(result.itemsize, 4):
         return unrounded(*operands).astype(result)
     return multiply(dtype, *operands).astype(result)

@@ -18,12 +18,15 @@ class Use(enum.Flag):
     """Where a value ends up. `SOFTMAX` is a maximum that goes on into an exponential."""
 
     OTHER = 0
+    RESULT = enum.auto()
     PRODUCT = enum.auto()
     EXPONENT = enum.auto()
     ANGLE = enum.auto()
     SOFTMAX = enum.auto()
 
 
+# The name under which narrow products appear in a trace, and in a profile.
+SCOPE = "jtrain_autocast"
 CONVOLUTIONS = {"conv_general_dilated", "jtrain_conv"}
 # The parameter that holds the program which gives each operation's results. Solvers and kernels
 # are absent on purpose: their authors chose their dtypes.
@@ -65,7 +68,7 @@ class Uses:
                 _note(uses, eqn.invars, self._of_operands(eqn, [uses[v] for v in eqn.outvars]))
         return self._known[key]
 
-    def of_body(self, eqn: core.JaxprEqn, results: Sequence[Use]) -> list[Use]:
+    def of_body(self, eqn: Any, results: Sequence[Use]) -> list[Use]:
         """Returns the uses of a body's results, which in a loop include those of later turns."""
         if eqn.primitive.name == "scan":
             first, carries = scan_layout(eqn)
@@ -106,11 +109,13 @@ def bodies(eqn: core.JaxprEqn) -> tuple[Any, ...]:
     return found if isinstance(found, tuple) else (found,)
 
 
-def narrows(eqn: core.JaxprEqn, use: Use) -> bool:
+def narrows(eqn: Any, use: Use) -> bool:
     """Says whether an operation is a matrix product or a convolution whose operands may round."""
     name = eqn.primitive.name
     if name not in {"dot_general", "ragged_dot_general", *CONVOLUTIONS} or _asks_for_digits(eqn):
         return False
+    if SCOPE in str(eqn.source_info.name_stack):
+        return False  # The innermost autocast decides.
     lhs, rhs, result = (var.aval for var in (*eqn.invars[:2], *eqn.outvars))
     # Floats of one byte were quantised on purpose.
     if not is_real(result) or not any(is_real(x) and x.dtype.itemsize > 1 for x in (lhs, rhs)):
@@ -123,15 +128,17 @@ def narrows(eqn: core.JaxprEqn, use: Use) -> bool:
         return False  # The inner product of two vectors is a sum, such as a norm or a total loss.
     # A product that sums nothing gains no speed, and is how positions become angles.
     sums = math.prod(lhs.shape[axis] for axis in summed) != 1
-    return sums or use is Use.PRODUCT
+    return sums or use & ~Use.RESULT is Use.PRODUCT
 
 
-def keeps_digits(eqn: core.JaxprEqn, use: Use) -> bool:
+def keeps_digits(eqn: Any, use: Use) -> bool:
     """Says whether a narrow product hands on its sums unrounded, as the last one of a model does.
 
     Logits are rounded, since they are often the largest array of all. So are convolutions, for
     which cuDNN has no kernel with narrow operands and a wide result.
     """
+    if eqn.outvars[0].aval.dtype.itemsize > max(v.aval.dtype.itemsize for v in eqn.invars[:2]):
+        return True  # Its author asked for wide sums of narrow operands.
     return eqn.primitive.name not in CONVOLUTIONS and not use & (Use.PRODUCT | Use.SOFTMAX)
 
 
