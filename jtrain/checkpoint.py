@@ -8,7 +8,7 @@ import functools
 import math
 import os
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -175,11 +175,11 @@ def _restored(folder: Any, like: T, settings: dict[str, Any], only: str | None) 
     )
     stored = {path: (arrays.get(i), entries[i]) for i, path in zip(numbers, held, strict=True)}
     found = {p: leaves.from_stored(*stored.get(p, (None, kinds[p])), x) for p, x in named.items()}
-    values, (like, unsettled) = iter(found.values()), as_stored(like)
+    values, like = iter(found.values()), as_stored(like)[0]
     tree = jax.tree.map(lambda leaf: leaf if callable(leaf) else next(values), like)
-    # A part comes settled. A whole tree is at least as unsettled as `like`.
-    names = {path.removeprefix("train_state") for path in stale}
-    return as_unsettled(tree, names if only else names | unsettled)
+    if stale and isinstance(tree, TrainState):
+        return cast(T, tree._replace(params=as_unsettled(tree.params, stale)))
+    return tree
 
 
 def _step_of(tree: PyTree, step: Any) -> int:

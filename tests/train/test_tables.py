@@ -149,7 +149,10 @@ def test_narrow_ids_and_half_precision_tables():
 def test_an_unsettled_table_is_refused_outside_the_step():
     trainer, ids = jt.momentum_sgd(lazy=True, weight_decay=0.5), np.array([[0]])
     step = jt.make_train_step(table_loss, trainer, sparse=listing)
-    run, _ = step(jt.train_init({"embed": jnp.ones((4, 1))}, None, trainer), ids)
+    run = jt.train_init({"embed": jnp.ones((4, 1))}, None, trainer)
+    structure = jax.tree.structure(run)
+    run, _ = step(run, ids)
+    assert jax.tree.structure(run) == structure
     with pytest.raises(ValueError, match=r"params\['embed'\].*settle"):
         jt.evaluate(table_loss, run.params, None, [ids])
     with pytest.raises(ValueError, match="settle"):

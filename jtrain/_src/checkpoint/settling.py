@@ -39,7 +39,7 @@ def settle(
 ) -> tuple[dict[int, Any], list[str]]:
     """Returns `arrays`, the leaves within `root`, with what is lazy settled if they are a part.
 
-    With them come the paths of a whole `TrainState`'s parameters that are out of date.
+    With them come the paths, within a whole `TrainState`'s parameters, of those out of date.
     """
     entries = manifest["leaves"]
     numbers = {entry["path"]: i for i, entry in enumerate(entries)}
@@ -59,7 +59,7 @@ def settle(
         owes = not np.array_equal(factors, cleared.owed)
         # As from the step, a table with untouched rows is unsettled even if they owe nothing.
         if root is None and (owes or not np.array_equal(ledger[table.since], cleared.since)):
-            stale.append(PARAMS + name)
+            stale.append(name)
         if root is None or not owes:
             continue
         if root == OPT_STATE:

@@ -15,7 +15,7 @@ from jtrain._src.core.tree import PyTree, cast_like
 from jtrain._src.microbatch.run import Devices
 from jtrain._src.optim.calling import check_optimizer
 from jtrain._src.optim.following import specs_following
-from jtrain._src.sparse.stale import check_settled
+from jtrain._src.sparse.stale import as_stored, check_settled
 from jtrain._src.train.frozen import Frozen, frozen_in, thawed
 from jtrain._src.train.split import Split, on_devices
 
@@ -38,6 +38,15 @@ class TrainState(NamedTuple):
     opt_state: optax.OptState
     key: jax.Array | None
     frozen: Frozen | None = None
+
+
+def _fields(state: TrainState) -> tuple[list[tuple[Any, PyTree]], None]:
+    """Shows JAX an unsettled table as its array, so a run's state keeps one structure."""
+    fields = state._asdict() | {"params": as_stored(state.params)[0]}
+    return [(jax.tree_util.GetAttrKey(name), field) for name, field in fields.items()], None
+
+
+jax.tree_util.register_pytree_with_keys(TrainState, _fields, lambda _, xs: TrainState._make(xs))
 
 
 def train_init(

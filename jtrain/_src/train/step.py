@@ -146,7 +146,7 @@ class TrainStep:
     ) -> tuple[TrainState, StepInfo]:
         try:
             state = unshared(train_state, (batch, extra)) if self._donate else train_state
-            arguments, unsettled = self._arguments(state, batch, extra)
+            arguments = self._arguments(state, batch, extra)
             if self._mesh is None and jax.process_count() > 1:
                 check_joined(*arguments[:2])
             program = self._program(*arguments)
@@ -157,22 +157,21 @@ class TrainStep:
             raise
         if moved:
             write_back(extra, *moved)
-        # Under `scan`, the state must come back with the structure that it had.
-        if not isinstance(info.skipped, jax.core.Tracer):
-            unsettled |= program.lazy_tables
-            self._keep_pace(info.skipped)
-        return state._replace(params=as_unsettled(state.params, unsettled)), info
+        if isinstance(info.skipped, jax.core.Tracer):
+            return state, info
+        self._keep_pace(info.skipped)
+        return state._replace(params=as_unsettled(state.params, program.lazy_tables)), info
 
     def lower(
         self, train_state: TrainState, batch: Batch | PyTree, *extra: PyTree
     ) -> jax.stages.Lowered:
         """Lowers the step for these arguments, as a jitted function's `lower` does."""
-        arguments, _ = self._arguments(train_state, batch, extra)
+        arguments = self._arguments(train_state, batch, extra)
         return self._program(*arguments).jitted.lower(*arguments)
 
     def plan(self, train_state: TrainState, batch: Batch | PyTree, *extra: PyTree) -> Plan:
         """Says how the gradient would be run in pieces, and runs nothing."""
-        (state, batch, extra), _ = self._arguments(train_state, batch, extra)
+        state, batch, extra = self._arguments(train_state, batch, extra)
         target = finding.of_arrays(jax.tree.leaves((state, batch, extra)), self._mesh)
         split = self._split.holding(_weights(state, extra)).asking(target=target)
         specs = specs_of((state, extra), self._mesh)
@@ -185,18 +184,16 @@ class TrainStep:
     def _cache_size(self) -> int:
         return sum(program.jitted._cache_size() for program in self._programs.values())
 
-    def _arguments(self, state: TrainState, batch: Any, extra: Any) -> tuple[Any, set[str]]:
-        """Returns the arguments of the jitted step, and the tables that came unsettled."""
+    def _arguments(self, state: TrainState, batch: Any, extra: Any) -> tuple[Any, Batch, Any]:
         if not isinstance(state, TrainState):
             raise TypeError(
                 f"The step takes a TrainState and a batch, got {type(state).__name__} first. "
                 "Make one with train_init, and unpack results as state, info = step(state, batch)."
             )
         check_alive(state.step, "train_state.step")
-        params, unsettled = as_stored(state.params)
         batch = shard(as_batch(batch), self._mesh, self._split.devices.axes)
-        state = adopt(state._replace(params=params), self._mesh)
-        return (state, batch, adopt(checked_extra(extra), self._mesh)), unsettled
+        state = state._replace(params=as_stored(state.params)[0])
+        return adopt(state, self._mesh), batch, adopt(checked_extra(extra), self._mesh)
 
     def _program(self, state: TrainState, batch: Batch, extra: Any) -> _Program:
         """Returns the step for arguments that are sharded as these are."""
