@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import errors, nnx
 from flax import linen as nn
-from flax import nnx
 
 import jtrain as jt
 from jtrain.integrations import equinox as jt_eqx
@@ -91,6 +91,31 @@ def test_an_nnx_teacher_follows_a_plain_loop(make, split):
         plain(theirs[0], optimizer, x, theirs[1])
     end = trained(jt_nnx.split(ours[0], distance), BATCHES, ours[1], split=split)
     assert_same_models((jt_nnx.merge(ours[0], *end), ours[1]), theirs)
+
+
+def test_a_critic_that_is_called_twice_follows_a_plain_loop_within_a_budget():
+    def loss(model, batch, critic):
+        return (critic(model(batch.data)) - critic(batch.data)) ** 2
+
+    x = np.random.default_rng(0).normal(size=(4096, 4))
+    theirs, ours = (net(0), net(1)), (net(0), net(1))
+    grad = nnx.jit(nnx.grad(lambda model, critic: loss(model, jt.Batch(x), critic).mean()))
+    nnx.Optimizer(theirs[0], SGD, wrt=nnx.Param).update(theirs[0], grad(*theirs))
+    loss_fn, *parts = jt_nnx.split(ours[0], loss)
+    run = jt.train_init(*parts, SGD)
+    whole = jt.make_train_step(loss_fn, SGD).plan(run, x, ours[1]).memory
+    step = jt.make_train_step(loss_fn, SGD, memory=whole * 2 // 3)
+    assert step.plan(run, x, ours[1]).micro_batches > 1
+    run, _ = step(run, x, ours[1])
+    assert_same_models((jt_nnx.merge(ours[0], run.params, run.model_state), ours[1]), theirs)
+
+
+def test_a_network_that_is_passed_in_the_wrong_way_is_named():
+    teacher, x = net(1), BATCHES[0]
+    with pytest.raises(errors.TraceContextError, match="as an extra argument"):
+        jt.accumulate_grads(lambda w, _, batch: w * teacher(batch.data), 1.0, None, x)
+    with pytest.raises(TypeError, match=r"extra\[0\].* must be an array, got Dense"):
+        jt.accumulate_grads(scaled, 1.0, None, x, {"teacher": nn.Dense(4)})
 
 
 def scaled(w, state, batch, nets):

@@ -57,6 +57,27 @@ def test_it_gets_the_extra_arguments_that_it_asks_for(name, x64):
     assert abs(jax.tree.leaves(params)[0] - W).max() > 1e-3
 
 
+def test_it_need_not_name_the_arguments_that_it_refuses():
+    def update(grads, state, params, *, value, **others):
+        if others:
+            raise TypeError("Too much.")
+        return -value * grads, state
+
+    optimizer = optax.GradientTransformationExtraArgs(lambda params: (), update)
+    step = jt.make_train_step(lambda w, _, batch: w * batch.data, optimizer)
+    assert step(jt.train_init(1.0, None, optimizer), np.full(2, 3.0))[0].params == 1 - 3 * 3
+
+
+def test_an_optimizer_that_fails_on_an_argument_is_not_run_without_it():
+    def update(grads, state, params, *, value=None, **others):
+        return grads if value is None else grads * len(value), state
+
+    optimizer = optax.GradientTransformationExtraArgs(lambda params: (), update)
+    step = jt.make_train_step(lambda w, _, batch: w * batch.data, optimizer)
+    with pytest.raises(TypeError, match="len"):
+        step(jt.train_init(1.0, None, optimizer), np.ones(2))
+
+
 def test_full_batch_lbfgs_runs_in_bounded_memory():
     x, lbfgs = np.ones((4096, 8), np.float32), optax.lbfgs(memory_size=2)
     state = jt.train_init(jnp.ones((8, 64)), None, lbfgs)

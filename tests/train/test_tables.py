@@ -157,6 +157,8 @@ def test_an_unsettled_table_is_refused_outside_the_step():
         jt.evaluate(table_loss, run.params, None, [ids])
     with pytest.raises(ValueError, match="settle"):
         jt.lookup(run.params["embed"], ids)
+    with pytest.raises(ValueError, match=r"extra\[0\].params\['embed'\].*settle"):
+        jt.accumulate_grads(lambda w, _, batch, other: w, 1.0, None, ids, run)
     copied = jax.jit(lambda params: jax.tree.map(jnp.copy, params))(run.params)
     with pytest.raises(ValueError, match="settle"):
         jt.evaluate(table_loss, copied, None, [ids])

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jtrain._src.core.tree import PyTree, is_key, named_leaves, structure_of
+from jtrain._src.core.tree import PyTree, is_array, is_key, named_leaves, structure_of
 
 
 def check_int(name: str, value: Any, minimum: int = 1) -> int:
@@ -95,7 +95,8 @@ def common_length(tree: PyTree, name: str) -> int:
 def check_arrays(**trees: PyTree) -> None:
     for root, tree in trees.items():
         for path, leaf in named_leaves(tree, root):
-            if not hasattr(leaf, "dtype") and not isinstance(leaf, numbers.Number):
+            # A linen layer has a dtype too, and `jit` would take it for a scalar.
+            if not is_array(leaf) and not isinstance(leaf, numbers.Number):
                 raise TypeError(
                     f"{path} must be an array, got {type(leaf).__name__}. To take the arrays out "
                     "of a flax or equinox model, use split of jtrain.integrations."

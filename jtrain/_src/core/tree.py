@@ -25,6 +25,10 @@ def is_float(leaf: Any) -> bool:
     return numeric and jnp.issubdtype(dtype_of(leaf), jnp.inexact)
 
 
+def is_array(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and hasattr(leaf, "shape")
+
+
 def is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 

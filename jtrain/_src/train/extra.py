@@ -13,13 +13,19 @@ import jax
 from jtrain._src.core.batch import Batch, Loss
 from jtrain._src.core.checks import check_arrays
 from jtrain._src.core.intake import for_device
-from jtrain._src.core.tree import PyTree, find, named_leaves, overwritten, replace
+from jtrain._src.core.tree import PyTree, find, is_array, named_leaves, overwritten, replace
 from jtrain._src.nn.masked import with_mask, without_mask
 from jtrain._src.nn.variables import put_together, taken_apart, values_of, within
 from jtrain._src.sparse.stale import check_settled
 from jtrain._src.train.call import LossFn
 from jtrain._src.train.objective import as_loss
 from jtrain._src.train.precision import computing_in
+from jtrain._src.train.state import TrainState
+
+_CLOSED_OVER = (
+    "If the loss closes over an NNX module with dropout or batch norm, pass the module as an extra "
+    "argument, as in step(state, batch, teacher), and take it after the batch."
+)
 
 
 @jax.tree_util.register_static
@@ -55,12 +61,11 @@ class _Joined(NamedTuple):
 def checked_extra(extra: tuple[Any, ...]) -> tuple[PyTree, ...]:
     """Returns arguments that `jit` accepts. If there are NNX modules, they come last, as one."""
 
-    def static_unless_array(leaf: Any) -> Any:
-        return leaf if hasattr(leaf, "dtype") and hasattr(leaf, "shape") else _Static(leaf)
-
     def filtered(name: str, module: Any) -> Any:
-        return jax.tree.map(static_unless_array, module)
+        return jax.tree.map(lambda leaf: leaf if is_array(leaf) else _Static(leaf), module)
 
+    for name, state in find(extra, TrainState, "extra").items():
+        check_settled(state.params, f"{name}.params")
     if modules := _modules(extra):
         extra = replace(extra, _loaded("flax.nnx", "Pytree"), lambda name, _: _Slot(name))
         graph, variables = sys.modules["flax.nnx"].split(modules)
@@ -116,10 +121,16 @@ class Bound:
     def _call(
         self, params: PyTree, state: PyTree, variables: PyTree, batch: Batch
     ) -> tuple[Any, PyTree]:
+        modules = {}
+        if variables is not None:
+            modules = self._nnx.merge(self._graph, with_mask(variables, batch.mask), copy=True)
+        try:
+            result = self._fn(params, state, batch, *_filled(self._args, modules))
+        except _loaded("flax.errors", "TraceContextError") as error:
+            error.add_note(_CLOSED_OVER)
+            raise
         if variables is None:
-            return self._fn(params, state, batch, *_filled(self._args, {})), None
-        modules = self._nnx.merge(self._graph, with_mask(variables, batch.mask), copy=True)
-        result = self._fn(params, state, batch, *_filled(self._args, modules))
+            return result, None
         return result, without_mask(within(values_of(modules, ...)[0], variables))
 
     def joined(self, state: PyTree) -> PyTree:
