@@ -31,6 +31,7 @@ nav:
   - Home: index.md
   - Guides:
       - microbatch.md
+      - libraries.md
       - training.md
       - integrations.md
       - pytorch.md

@@ -11,6 +11,7 @@ from jtrain._src.evaluation.api import evaluate, predict, recalibrate
 from jtrain._src.evaluation.tally import Evaluation
 from jtrain._src.microbatch.api import microbatch
 from jtrain._src.microbatch.plan import Plan
+from jtrain._src.microbatch.separable import separable
 from jtrain._src.nn.batchnorm import (
     BatchNormParams,
     BatchNormState,
@@ -87,6 +88,7 @@ __all__ = [
     "predict",
     "recalibrate",
     "restart",
+    "separable",
     "set_hyperparams",
     "settle",
     "status",

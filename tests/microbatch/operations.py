@@ -64,12 +64,32 @@ def scatter(kind, mode):
     return fn, (6, 3), (4, 3)
 
 
+def ragged(summed, batch, rows, groups, sizes):
+    """The groups are uneven, one is empty, and the last rows belong to none."""
+    numbers = lax.RaggedDotDimensionNumbers((summed, batch), [rows], groups)
+    return lambda x, w: lax.ragged_dot_general(x, w, np.array(sizes, np.int32), numbers)
+
+
+def mapped_calls(x):
+    def scaled(method):
+        return lambda x: jax.pure_callback(np.multiply, x, x, np.arange(3.0), vmap_method=method)
+
+    def factorized(x):
+        results = x, jax.ShapeDtypeStruct((3,), np.int32), jax.ShapeDtypeStruct((), np.int32)
+        return jax.ffi.ffi_call("lapack_dgetrf_ffi", results, vmap_method="broadcast_all")(x)
+
+    twice = [jax.vmap(jax.vmap(scaled(method)))(x) for method in ("expand_dims", "broadcast_all")]
+    return twice, jax.vmap(factorized)(x), linalg.lu(x)  # The last one loads LAPACK.
+
+
 def batch_norm(x):
     params, state = jt.batchnorm_init(x.shape[-1], dtype=x.dtype)
     return jt.batchnorm_apply(params, state, x, training=True)[0]
 
 
 DIFFERENTIABLE = {
+    "ragged": (ragged(([1], [1]), ([], []), 0, [0], [3, 0, 5, 1]), (10, 2), (4, 2, 3)),
+    "separable": (jt.separable(lambda w, x: jnp.sin(w @ x), (None, 1), 1), (3, 2), (2, 8)),
     "unary": (
         lambda x: each(
             """abs acos asin asinh atan atanh bessel_i0e bessel_i1e cbrt ceil cos cosh digamma erf
@@ -244,6 +264,7 @@ PLAIN = {
     "one key": (
         lambda: [jax.random.bits(KEY, CUBE, kind) for kind in ("uint8", "uint32", "uint64")],
     ),
+    "gamma from one key": (lambda x: jax.random.loggamma(KEY, 2 * unit(x)), (5, 2)),
     "many keys": (
         lambda x: jax.vmap(
             lambda key, i: [
@@ -256,6 +277,13 @@ PLAIN = {
         )(keys(x), ints(x, 9)),
         (5,),
     ),
+    "ragged, with groups for each matrix": (
+        ragged(([2], [2]), ([0], [0]), 1, [1], [[2, 0, 2], [1, 3, 1]]),
+        (2, 5, 2),
+        (2, 3, 2, 2),
+    ),
+    "ragged batch": (ragged(([2], [1]), ([0], [0]), 0, [], [2, 0, 3]), (5, 2, 2), (5, 2, 2)),
+    "mapped calls": (mapped_calls, MATRICES),
     "threefry": (lambda x: threefry2x32_p.bind(*[ints(x, 99).astype(np.uint32)] * 4), (5, 2)),
     "factorizations": (
         lambda x: [

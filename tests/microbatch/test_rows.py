@@ -96,6 +96,7 @@ def test_the_gradient_of_a_shift_does_not_grow_with_the_square_of_the_rows():
     assert temporary_bytes(cut, *args) < temporary_bytes(jax.jit(fn), *args) / 4
 
 
+ROWS = jnp.arange(512)[:, None]
 ROW_INDICES = {
     "reshape": lambda n: jnp.arange(n).reshape(-1, 1),
     "new axis": lambda n: jnp.arange(n)[:, None],
@@ -109,6 +110,8 @@ ROW_INDICES = {
     "shifted": lambda n: (jnp.arange(n + 1)[1:] - 1)[:, None],
     "in two parts": lambda n: jnp.concatenate([jnp.arange(3), 3 + jnp.arange(n - 3)])[:, None],
     "clipped": lambda n: jnp.arange(n).clip(0, n - 1)[:, None],
+    "NumPy's": lambda n: np.arange(n)[:, None],
+    "made before": lambda n: ROWS,
     "indices": lambda n: jnp.indices((n, 1))[0],
     "by batch and time": lambda n: (8 * jnp.arange(n // 8)[:, None] + jnp.arange(8)[None]).reshape(
         n, 1

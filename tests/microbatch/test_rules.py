@@ -114,4 +114,5 @@ def test_every_rule_has_a_case(installed):
     # JAX's public functions give these only on other platforms, or while they are lowered.
     hidden = """eq_to geqp3 geqrf layout_constraint philox2x32 philox4x32 random_gamma_grad relayout
         select_and_scatter stage threefry4x32"""
+    hidden += " dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper"
     assert sorted(installed & RULES.keys() - tested - set(f"{on_meshes} {hidden}".split())) == []

@@ -1,5 +1,6 @@
 """Reading and rewriting traced programs."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 
 from jtrain._src.core.extend import core, partial_eval
+from jtrain._src.core.progressions import progression, steps_of
 from jtrain._src.core.tree import structure_of
 
 # No device has this platform. It names the branch of a `platform_dependent` that is to be cut.
@@ -56,13 +58,30 @@ def prune(program: Any) -> core.Jaxpr:
 
 
 def hoisted(program: Any) -> tuple[Any, list[Any]]:
-    """Returns a program that takes its constants as its first arguments, and those constants."""
+    """Returns a program that takes its constants as its first arguments, and those constants.
+
+    One that only counts is computed instead, so that it can still be recognised as a row index.
+    """
     if not program.consts:
         return program, []
-    old = program.jaxpr
-    inputs, info = [*old.constvars, *old.invars], old.debug_info.with_unknown_names()
-    pure = core.Jaxpr([], inputs, old.outvars, old.eqns, old.effects, info)
-    return core.ClosedJaxpr(pure, []), list(program.consts)
+    old, consts, eqns = program.jaxpr, {}, []
+    for var, const in zip(old.constvars, program.consts, strict=True):
+        if counting := _counting(var, const):
+            eqns += counting
+        else:
+            consts[var] = const
+    inputs, info = [*consts, *old.invars], old.debug_info.with_unknown_names()
+    pure = core.Jaxpr([], inputs, old.outvars, [*eqns, *old.eqns], old.effects, info)
+    return core.ClosedJaxpr(pure, []), list(consts.values())
+
+
+def _counting(var: Any, const: Any) -> list[core.JaxprEqn]:
+    """Returns equations that give a variable the value of a constant, if that is a progression."""
+    if (steps := steps_of(const)) is None:
+        return []
+    traced = jax.make_jaxpr(functools.partial(progression, steps, var.aval.shape, var.aval.dtype))()
+    *eqns, last = traced.eqns
+    return [*eqns, last.replace(outvars=[var])] if traced.out_avals == [var.aval] else []
 
 
 def expanded(program: Any) -> Any:

@@ -17,7 +17,15 @@ from jtrain._src.cpu.products import in_own_layout
 
 # These say where an array lies, which the loop over pieces decides for itself.
 PLACING = "sharding_constraint reshard layout_constraint relayout device_put"
-WITH_BODIES = {"scan", "while", "cond", "remat2", "shard_map", "jtrain_microbatch"}
+WITH_BODIES = {
+    "scan",
+    "while",
+    "cond",
+    "remat2",
+    "shard_map",
+    "jtrain_microbatch",
+    "jtrain_separable",
+}
 _LIBRARIES = str(Path(jax.__file__).parents[1]) + os.sep, str(Path(__file__).parents[2]) + os.sep
 _PLACEMENTS = ("sharding", "out_sharding")
 

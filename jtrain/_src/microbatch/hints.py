@@ -12,7 +12,7 @@ _FEWEST_ROWS = 4
 
 
 class Regroup(NamedTuple):
-    """A reshape parts the rows. Cutting must start again, with `cut` as its axis of `rows`."""
+    """An operation parts the rows. Cutting must start again, with `cut` as its axis of `rows`."""
 
     rows: int
     cut: Cut
@@ -75,14 +75,14 @@ def seeds(
 
 
 def regroup(op: Op, factors: Sequence[Factor], cut: Cut, pieces: int) -> Regroup | None:
-    """Returns coarser or interleaved rows that a reshape would keep, if there are enough."""
-    if op.name != "reshape" or cut.windowed:
+    """Returns coarser rows that a reshape or a kernel's blocks would keep, if there are enough."""
+    if op.name not in ("reshape", "pallas_call") or cut.windowed:
         return None
-    options = []
-    for dim in (factor.inputs[0] for factor in factors):
-        if isinstance(dim, Dim) and dim.axis == cut.axis:
+    options, length = [], cut.outer * cut.rows * cut.inner
+    for value, dim in (pair for f in factors for pair in zip(op.inputs, f.inputs, strict=True)):
+        if isinstance(dim, Dim) and dim.axis == cut.axis and value.shape[dim.axis] == length:
             low = math.lcm(dim.outer, cut.outer)
-            high = math.gcd(op.inputs[0].shape[cut.axis] // dim.inner, cut.outer * cut.rows)
+            high = math.gcd(length // dim.inner, cut.outer * cut.rows)
             if high % low == 0 and (rows := high // low) >= min(pieces, _FEWEST_ROWS):
                 options.append(
                     Cut(0, rows, low // cut.outer, cut.outer * cut.rows // high, 0, rows)

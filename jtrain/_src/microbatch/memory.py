@@ -91,6 +91,8 @@ class Peak:
             return 0
         if step in self._bodies:
             peak = max(body.at(piece if node.bodies else Piece(1)) for body in self._bodies[step])
+            if not node.bodies:  # A separable function's body is that of the whole call.
+                peak *= min(piece.share(slot.form) for slot in node.inputs + node.outputs)
             # An inner `microbatch` is taken to do as it was asked.
             count, budget = node.op.params.get("request", (1, None))[:2]
             return min(peak / (count or 1), budget or math.inf)

@@ -13,10 +13,10 @@ from jtrain._src.core.garbage import collected_afterwards
 from jtrain._src.core.jaxprs import for_platform
 from jtrain._src.core.text import format_bytes
 from jtrain._src.cpu.convolutions import with_fast_convolutions
+from jtrain._src.microbatch import shortfall
 from jtrain._src.microbatch.auto import Budget, automatic
 from jtrain._src.microbatch.budget import exceeds_whole, is_ample, within
 from jtrain._src.microbatch.compiler import Compiler
-from jtrain._src.microbatch.graph import Op
 from jtrain._src.microbatch.outline import outline
 from jtrain._src.microbatch.run import Devices
 from jtrain._src.microbatch.search import Choice, Search
@@ -130,12 +130,12 @@ def decide(
             wanted = within(Tree(search, Room(devices.mesh), {}), compiler, count, budget)
         in_vain = exceeds_whole(search, compiler, wanted)
     choice = search.whole if in_vain else wanted
-    uncut = sorted(
-        wanted.schedule.program.uncut if wanted.schedule else [], key=_bytes, reverse=True
-    )
-    notes = (
-        [f"XLA counted this memory, for {target.devices[0].device_kind}."] if choice.exact else []
-    )
+    uncut = wanted.schedule.program.uncut if wanted.schedule else []
+    uncut = sorted(uncut, key=lambda op: -shortfall.size(op, search))
+    remedies = ((op.name, shortfall.remedy(op)) for op in uncut)
+    notes = [f"About {name}: {remedy}" for name, remedy in dict.fromkeys(remedies) if remedy]
+    if choice.exact:
+        notes.append(f"XLA counted this memory, for {target.devices[0].device_kind}.")
     if in_vain:
         notes.append(f"It all runs whole, since {wanted.pieces} pieces would take more memory.")
     loops = choice.schedule.loops if choice.schedule else []
@@ -150,8 +150,9 @@ def decide(
         _notes=tuple(notes),
         _frontier=lambda: searching().frontier(None),
     )
-    if memory is None and max(search.peak, wanted.memory - request.held) > request.quiet:
-        _warn_of_loss(plan, request, in_vain)
+    heeded = memory is None and max(search.peak, wanted.memory - request.held) > request.quiet
+    if heeded and (loss := shortfall.warning(search, wanted, count or 1, in_vain=in_vain)):
+        warnings.warn(loss, stacklevel=2)
     run = functools.partial(choice.execute, jaxpr, devices)
     return _noting(budget, Decision(plan, run, compiler.jitted(choice)))
 
@@ -173,30 +174,6 @@ def _noting(budget: Budget | None, decision: Decision) -> Decision:
 def _adapted(jaxpr: Any, target: Target, *, lean: bool) -> Any:
     """Returns a function with its target's work-arounds, which spend memory unless `lean`."""
     return with_fast_convolutions(jaxpr, lean=lean) if target.platform == "cpu" else jaxpr
-
-
-def _warn_of_loss(plan: Plan, request: Request, in_vain: bool) -> None:
-    hoped = 1 - 1 / ((request.micro_batches or 1) * request.devices.size)
-    saved = plan.whole_memory - plan.memory
-    cause = f", because {plan.uncut[0]} runs whole" if plan.uncut else ""
-    if in_vain:
-        loss = (
-            f"saves little memory here{cause}. It runs all of it whole, as pieces would take more"
-        )
-    elif plan.uncut and saved < (plan.whole_memory - request.held) * hoped / 2:
-        sizes = f"{format_bytes(plan.memory)} against {format_bytes(plan.whole_memory)} whole"
-        loss = f"saves little memory here ({sizes}){cause}"
-    else:
-        return
-    warnings.warn(
-        f"microbatch {loss}. The result is still right. Check that in_axes names the batch, which "
-        "by default is the last argument, and print `.plan(...)` for details.",
-        stacklevel=3,
-    )
-
-
-def _bytes(op: Op) -> int:
-    return sum(value.nbytes for value in op.inputs + op.outputs)
 
 
 def _count(number: int, noun: str) -> str:

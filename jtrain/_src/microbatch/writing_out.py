@@ -13,14 +13,14 @@ from jax import lax
 from jtrain._src.microbatch.cuts import Cut, Form
 from jtrain._src.microbatch.graph import Op, Value, bodies, flatten, scan_layout
 from jtrain._src.microbatch.partition import Partition
-from jtrain._src.microbatch.rules import RULES
+from jtrain._src.microbatch.rules import FOREIGN, RULES
 from jtrain._src.microbatch.rules.factor import ITERATING
 
 # These end soon, and do no harm, whatever their operands hold.
-_HARMLESS = (RULES.keys() - ITERATING) | {
+_HARMLESS = (RULES.keys() - ITERATING - FOREIGN.keys()) | {
     *("scan", "cond", "remat2"),
     *("axis_index", "empty2", "platform_index", "zeros_like"),
-    *("ragged_dot_general", "rng_bit_generator", "rng_uniform"),
+    *("rng_bit_generator", "rng_uniform"),
 }
 
 

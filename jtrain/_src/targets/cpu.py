@@ -2,6 +2,7 @@
 
 import jax
 
+from jtrain._src.targets.expansions import expanded_bytes
 from jtrain._src.targets.target import Equation, Habits, Rates, Target
 
 # Newer releases keep 16-bit floats in loops, scatters and products of two matrices.
@@ -35,7 +36,7 @@ def _scratch(eqn: Equation, sizes: list[float]) -> float:
             return 3 * sizes[-1]
         case "select_and_scatter_add":  # It becomes a scatter, with an index for each axis.
             return eqn.outvars[0].aval.ndim * sum(sizes[:-1])
-    return 0
+    return expanded_bytes(eqn, sizes)
 
 
 def _widens(eqn: Equation) -> bool:

@@ -12,6 +12,7 @@ from jax.experimental import topologies
 
 from jtrain._src.core.checks import check_int
 from jtrain._src.core.extras import need
+from jtrain._src.targets.expansions import expanded_bytes
 from jtrain._src.targets.target import Equation, Habits, Rates, Target
 
 # A link of NVLink carries so many bytes a second each way.
@@ -117,7 +118,7 @@ def _transposed(eqn: Equation) -> list[int]:
 def _scratch(eqn: Equation, sizes: list[float]) -> float:
     """A product with too few results to fill the card is summed in parts, each held in float32."""
     if eqn.primitive.name != "dot_general" or eqn.params["dimension_numbers"][1][0]:
-        return 0
+        return expanded_bytes(eqn, sizes, loops=0.55)
     widths = (var.aval.dtype.itemsize for var in (*eqn.invars, *eqn.outvars))
     left, right, results = (max(n / width, 1) for n, width in zip(sizes, widths, strict=True))
     terms = math.sqrt(left * right / results)

@@ -24,6 +24,8 @@ _PICKS = {"gather", "slice", "dynamic_slice"}
 _IDEMPOTENT = {Fold.MAX, Fold.MIN, Fold.AND, Fold.OR}
 # These couple the rows, but pass over one that holds the identity of a fold.
 _ORDERED = {"argmax": Fold.MAX, "top_k": Fold.MAX, "argmin": Fold.MIN, "cumsum": Fold.SUM}
+# These keep the rows apart, but treat a row and its copy differently, by their places.
+_BY_PLACE = {"ragged_dot_general", "random_gamma"}
 # Under a named axis, each row meets those of the other devices.
 _ACROSS_DEVICES = {"psum", "psum_invariant", "pmax", "pmin", "ppermute"}
 
@@ -66,7 +68,8 @@ def through(op: Op, operands: Sequence[Trail]) -> list[Trail]:
         if op.name in PRODUCTS and any(number != number for number in numbers):
             leak = leak or Leak(op, Cause.NAN)
         number = number_of(op, numbers)
-        filling = Filling(number, all(filling.copies for filling in fillings))
+        copies = op.name not in _BY_PLACE and all(filling.copies for filling in fillings)
+        filling = Filling(number, copies)
         for known_rows, form in zip(found, way.outputs, strict=True):
             known_rows.setdefault(form, Rows(rows.source, filling))  # type: ignore[arg-type]
     result = dataclasses.replace(
@@ -89,7 +92,8 @@ def way_of(op: Op, index: int, cut: Cut) -> Way | None:
         picks = op.name in _PICKS and isinstance(way.outputs[0], Fold)
         # Along an indexed axis, a row must be read or written by its own row of indices.
         by_others = index == 0 and cut.axis in _indexed(op) and way.inputs[1] is None
-        if not (picks or by_others or any(form.windowed for form in forms)):
+        mixed = len({isinstance(form, Fold) for form in way.outputs}) > 1
+        if not (picks or by_others or mixed or any(form.windowed for form in forms)):
             return way
     return _diagonal(op, cut) if op.name == "gather" and index == 0 else None
 

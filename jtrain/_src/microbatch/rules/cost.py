@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from jtrain._src.microbatch.graph import PLACING, Op, nbytes
-from jtrain._src.microbatch.rules import basic, linalg, random
+from jtrain._src.microbatch.rules import basic, cudnn, linalg, pallas, ragged, random
 from jtrain._src.targets.target import Cost
 
 # These need no buffer, since their result is their operand.
@@ -19,7 +19,9 @@ _EXPENSIVE = """acos acosh asin asinh atan atan2 atanh cbrt cosh digamma div erf
 EXPENSIVE = set(_EXPENSIVE.split())
 CONVOLUTIONS = {"conv_general_dilated", "jtrain_conv"}
 PRODUCTS = CONVOLUTIONS | {"dot_general"}
-COSTS: dict[str, Callable[[Op], Cost]] = basic.COSTS | linalg.COSTS | random.COSTS
+COSTS: dict[str, Callable[[Op], Cost]] = (
+    basic.COSTS | cudnn.COSTS | linalg.COSTS | pallas.COSTS | ragged.COSTS | random.COSTS
+)
 
 
 def cost_of(op: Op) -> Cost:

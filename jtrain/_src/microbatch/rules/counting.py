@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
+from jtrain._src.core.progressions import steps_of
 from jtrain._src.microbatch.graph import PLACING, Op, Value
 from jtrain._src.microbatch.rules.factor import other_axes, replaced
 
@@ -88,6 +89,10 @@ class _Reader:
             if isinstance(number, complex) or not float(number).is_integer():
                 raise _Unknown
             found = self.number(int(number))
+        elif steps := steps_of(value.constant):
+            found = self.number(0)
+            for index, step in zip(at, steps, strict=True):
+                found = found.plus(index, step)
         else:
             raise _Unknown
         if not found.within(box, *_exact_range(value.dtype)):

@@ -95,11 +95,13 @@ class Factor(NamedTuple):
             `Fold` for one that must be counted once.
         outputs: For each result, where the dimension lies, or how the pieces' shares combine.
         run: Computes a piece of the results from a `Part` and pieces of the operands.
+        masks: Whether operands are masked and widened for it, where that is needed.
     """
 
     inputs: Sequence[Dim | Fold | None]
     outputs: Sequence[Dim | Fold]
     run: Run = unchanged
+    masks: bool = True
 
     def way(self, op: Op, cut: Cut) -> Way | None:
         """Returns the way to run `op` when the factor has this cut, if there is any."""
@@ -119,7 +121,7 @@ class Factor(NamedTuple):
                 for x, form in zip(args, inputs, strict=True)
             )
 
-        if isinstance(fold := outputs[0], Fold):
+        if self.masks and isinstance(fold := outputs[0], Fold):
             op, args = widened(op, args)
             args = masked(fold.identity)
         elif op.name in ITERATING:

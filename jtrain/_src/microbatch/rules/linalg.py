@@ -66,7 +66,7 @@ def _affine(op: Op) -> Iterator[Factor]:
     yield Factor([Dim(3), Dim(1), Dim(1)], [Dim(3)])
 
 
-def _product_cost(op: Op, terms: float) -> Cost:
+def product_cost(op: Op, terms: float) -> Cost:
     arithmetic = 2 * terms * op.outputs[0].size
     narrow = arithmetic if op.inputs[0].dtype.itemsize <= 2 else 0
     return Cost(arithmetic, narrow, moved=nbytes(op.inputs + op.outputs), launches=1)
@@ -74,13 +74,13 @@ def _product_cost(op: Op, terms: float) -> Cost:
 
 def _dot_cost(op: Op) -> Cost:
     summed = op.params["dimension_numbers"][0][0]
-    return _product_cost(op, math.prod(op.inputs[0].shape[axis] for axis in summed))
+    return product_cost(op, math.prod(op.inputs[0].shape[axis] for axis in summed))
 
 
 def _convolution_cost(op: Op) -> Cost:
     kernel, features = op.inputs[1], op.params["dimension_numbers"].rhs_spec[0]
     taps = kernel.size / max(kernel.shape[features], 1)
-    return _product_cost(op, taps / math.prod(op.params["lhs_dilation"]))
+    return product_cost(op, taps / math.prod(op.params["lhs_dilation"]))
 
 
 RULES: dict[str, Rule] = table(

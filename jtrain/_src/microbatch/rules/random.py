@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jtrain._src.core.tree import is_key
 from jtrain._src.cpu.threefry import threefry
 from jtrain._src.microbatch.cuts import typed_as
-from jtrain._src.microbatch.graph import Op, Value, nbytes
+from jtrain._src.microbatch.graph import Op, Value, flatten, nbytes
 from jtrain._src.microbatch.rules.factor import Dim, Factor, Part, Rule, aligned, table
 from jtrain._src.targets.target import Cost
 
@@ -37,30 +38,61 @@ def _each_key(op: Op) -> Iterator[Factor]:
     return aligned(op, range(len(keys.shape) * _is_threefry(op)))
 
 
-def _bits(op: Op) -> Iterator[Factor]:
-    key, shape, width = op.inputs[0], op.params["shape"], op.params["bit_width"]
-    lead = len(key.shape)
+def _hashes_places(op: Op) -> bool:
+    drawn = op.outputs[0].shape[len(op.inputs[0].shape) :]
+    return _is_threefry(op) and op.partitionable and math.prod(drawn) < 2**32
 
+
+def _hashed(cut: int | None, part: Part, keys: Any) -> tuple[jax.Array, jax.Array]:
+    """Returns two words for each element of a piece, from its key and its place in the whole."""
+    size, lead, shape = part.shapes[0], keys.ndim, part.op.outputs[0].shape
+    flat = lax.full(size, 0, np.uint32)
+    for axis in range(lead, len(shape)):
+        index = part.piece.positions(part.cut) if axis == cut else lax.iota(int, shape[axis])
+        offset = index.astype(np.uint32) * np.uint32(math.prod(shape[axis + 1 :]))
+        flat += lax.broadcast_in_dim(offset, size, (axis,))
+    words = jax.random.key_data(keys)
+    halves = [lax.broadcast_in_dim(words[..., i], size, range(lead)) for i in (0, 1)]
+    high, low = threefry(*_typed_alike(*halves, lax.full_like(flat, 0), flat))
+    return high, low
+
+
+def _bits(op: Op) -> Iterator[Factor]:
     def draw(cut: int | None, part: Part, keys: Any) -> list[Any]:
-        size = part.shapes[0]
-        flat = lax.full(size, 0, np.uint32)
-        for axis in range(len(shape)):
-            index = part.piece.positions(part.cut) if axis == cut else lax.iota(int, shape[axis])
-            offset = index.astype(np.uint32) * np.uint32(math.prod(shape[axis + 1 :]))
-            flat += lax.broadcast_in_dim(offset, size, (lead + axis,))
-        words = jax.random.key_data(keys)
-        halves = [lax.broadcast_in_dim(words[..., i], size, range(lead)) for i in (0, 1)]
-        high, low = threefry(*_typed_alike(*halves, lax.full_like(flat, 0), flat))
-        if width == 64:
+        high, low = _hashed(cut, part, keys)
+        if op.params["bit_width"] == 64:
             return [high.astype(np.uint64) << np.uint64(32) | low.astype(np.uint64)]
         return [(high ^ low).astype(op.outputs[0].dtype)]
 
-    if not (_is_threefry(op) and op.partitionable and math.prod(shape) < 2**32):
+    if not _hashes_places(op):
         yield from _each_key(op)
         return
+    lead = len(op.inputs[0].shape)
     yield from aligned(op, range(lead), functools.partial(draw, None))
-    for axis in range(len(shape)):
-        yield Factor([None], [Dim(lead + axis)], functools.partial(draw, axis))
+    for axis in range(lead, len(op.outputs[0].shape)):
+        yield Factor([None], [Dim(axis)], functools.partial(draw, axis))
+
+
+def _gamma(op: Op) -> Iterator[Factor]:
+    """JAX splits off a key for each element. A piece runs JAX's sampler on its own ones of them."""
+
+    def draw(axis: int, part: Part, keys: Any, alpha: Any) -> list[Any]:
+        sampler = functools.partial(op.eqn.primitive.impl, **op.params, use_vmap=True)
+        graph = flatten(jax.make_jaxpr(sampler)(keys, alpha))
+        split = next(step for step in graph.ops if step.name == "random_split").outputs[0]
+        words = jnp.stack(_hashed(axis, part, keys), -1).reshape(*split.shape, 2)
+        own = jax.random.wrap_key_data(words, impl="threefry2x32")
+        values = dict(zip([*graph.inputs, split], [keys, alpha, own], strict=True))
+        for step in graph.ops:
+            if step is not split.op:
+                operands = (values.get(value, value.constant) for value in step.inputs)
+                values.update(zip(step.outputs, step.replay(*operands), strict=True))
+        return [values[value] for value in graph.outputs]
+
+    yield from _each_key(op)
+    if _hashes_places(op):
+        for axis in range(len(op.inputs[0].shape), len(op.outputs[0].shape)):
+            yield Factor([None, Dim(axis)], [Dim(axis)], functools.partial(draw, axis))
 
 
 def _typed_alike(first: jax.Array, *rest: jax.Array) -> list[jax.Array]:
@@ -74,8 +106,9 @@ def _bits_cost(op: Op) -> Cost:
 RULES: dict[str, Rule] = table(
     {
         "random_bits": _bits,
-        """random_clone random_fold_in random_gamma random_poisson random_seed random_split
-        random_unwrap random_wrap""": _each_key,
+        "random_gamma": _gamma,
+        """random_clone random_fold_in random_poisson random_seed random_split random_unwrap
+        random_wrap""": _each_key,
     }
 )
 COSTS = table({"random_bits": _bits_cost})

@@ -16,7 +16,7 @@ from jtrain._src.microbatch.cuts import carrier
 from jtrain._src.microbatch.graph import Op
 
 # These take narrow operands at full speed, and can give a wide result.
-_PRODUCTS = {"dot_general", "conv_general_dilated", "jtrain_conv"}
+_PRODUCTS = {"dot_general", "conv_general_dilated", "jtrain_conv", "ragged_dot_general"}
 _UPDATES = {
     "scatter-add": lax.add,
     "scatter-sub": lax.sub,

@@ -2,6 +2,7 @@
 
 from jtrain._src.microbatch.rules.factor import table
 
+COMPILED = "call_exported core_map cudnn_fusion custom_partitioning shard_map"
 REASONS: dict[str, str] = table(
     {
         """call call_hi_primitive closed_call composite custom_jvp_call custom_linear_solve
@@ -12,12 +13,9 @@ REASONS: dict[str, str] = table(
         debug_callback debug_print empty_ref free_ref freeze get inspect_sharding io_callback
         log_extend log_read new_box new_log new_ref pin program_order run_state shape_assertion swap
         unpin""": "It is an effect, or orders effects, and must happen once on whole values.",
-        """call_exported core_map cudnn_fusion custom_partitioning ffi_call pure_callback
-        shard_map""": "It calls code that was written or compiled for one shape.",
-        """dot_product_attention_bwd dot_product_attention_bwd_wrapper dot_product_attention_fp8_bwd
-        dot_product_attention_fp8_bwd_wrapper dot_product_attention_fp8_fwd
-        dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd
-        dot_product_attention_fwd_wrapper scaled_dot scaled_matmul
+        COMPILED: "It calls code that was written or compiled for one shape.",
+        """dot_product_attention_fp8_bwd dot_product_attention_fp8_bwd_wrapper
+        dot_product_attention_fp8_fwd dot_product_attention_fp8_fwd_wrapper scaled_dot scaled_matmul
         scaled_matmul_wrapper""": "It is a kernel for NVIDIA's cards, where no rule was tested.",
         """all_gather all_gather_done all_gather_invariant all_gather_reduced
         all_gather_reduced_start all_gather_start all_to_all all_to_all_done all_to_all_start
@@ -29,12 +27,12 @@ REASONS: dict[str, str] = table(
         unreduced_reduce_scatter unreduced_reduce_scatter_start vary_unreduced_cast
         vary_unreduced_cast_p""": "It moves rows between devices, which is best done once.",
         "rng_bit_generator rng_uniform": "Its numbers depend on the shape that is drawn.",
-        "ragged_dot_general": "Its groups are runs of rows whose bounds depend on the data.",
         "cholesky_update": "It takes one matrix, and no batch of them.",
         """axis_index dim_as_value dimension_size jtrain_host_zero
         platform_index""": "Its result is a scalar.",
         """broadcast_to call_hi_primitive_linearized create_linear custom_jvp_call_jaxpr custom_lin
-        empty2 from_edtype iota_2x32_shape raw_bits tie to_edtype unreachable
+        dot_product_attention_bwd dot_product_attention_fwd empty2 from_edtype iota_2x32_shape
+        raw_bits tie to_edtype unreachable
         with_memory_space_constraint zeros_like""": "JAX uses it inside its own rules alone.",
     }
 )
