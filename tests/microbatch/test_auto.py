@@ -97,6 +97,29 @@ def test_everything_cuts_inside_an_example(devices, explicit, rows, small_proces
         assert_close(jt.accumulate_grads(attention, w, None, x, memory="auto").grads, grad)
 
 
+def test_the_pieces_of_the_noise_scale_keep_to_the_budget(small_process, x64):
+    def noise(memory):
+        options = {"micro_batches": 2, "memory": memory, "noise_scale": True}
+        return jax.jit(lambda w, x: jt.accumulate_grads(attention, w, None, x, **options))
+
+    args = normal(4, 8), normal(2, 512, 4)
+    assert total_bytes(noise("auto").lower(*args)) <= 2**21 < total_bytes(noise(None).lower(*args))
+    assert_close(noise("auto")(*args), noise(None)(*args))
+
+
+def test_recalibration_cuts_inside_an_example(small_process, x64):
+    def mixed(x):
+        return jax.nn.softmax(x @ x.mT) @ x
+
+    def loss_fn(params, state, batch):
+        y, state = jt.batchnorm_apply(params, state, mixed(batch.data), training=True)
+        return jt.Loss(y, state=state)
+
+    x, layer = normal(1, 1024, 4), jt.batchnorm_init(4)
+    state = jt.recalibrate(loss_fn, *layer, [x], memory="auto")
+    assert_close((state.mean, state.var), (mixed(x).mean((0, 1)), mixed(x).var((0, 1))), 1e-6)
+
+
 @pytest.mark.parametrize(
     ("listing", "files", "want"),
     [

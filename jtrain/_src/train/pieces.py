@@ -75,10 +75,14 @@ def piecewise(
     example = filler(batch) if masked else None
     params, state = varying((params, cast_like(state, state)), axis)
 
+    of_piece: Callable[..., Any] = functools.partial(gradient, loss_fn, scope)
+    if split.request.memory is not None:  # A piece's gradient is held beside the total.
+        of_piece = split.asking(micro_batches=None).microbatch(of_piece, [floats_of(params)] * 2)
+
     def turn(carry: tuple[Any, PyTree], start: jax.Array) -> tuple[Any, Any]:
         piece = map_rows(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, rows), batch)
         piece = fill(piece, example)
-        grads, (sums, written, seen) = gradient(loss_fn, scope, params, carry[1], piece)
+        grads, (sums, written, seen) = of_piece(params, carry[1], piece)
         totals = [total + widen(grad) for total, grad in zip(carry[0], grads, strict=True)]
         norm = grad_norm(grads) / sums.seed if noise else None
         new = _moved(overwritten(carry[1], written.state), carry[1], dict.fromkeys(seen, ()))
