@@ -108,6 +108,16 @@ def with_params(program: Any, primitive: core.Primitive, **params: Any) -> Any:
     )
 
 
+def without_checkpoints(program: Any) -> Any:
+    """Turns a gradient's checkpoints into calls, whose operations may merge with the first."""
+
+    def opened(eqn: core.JaxprEqn) -> core.JaxprEqn:
+        is_closed = eqn.primitive.name == "remat2" and eqn.params["differentiated"]
+        return eqn.replace(params=eqn.params | {"differentiated": False}) if is_closed else eqn
+
+    return _rewrite(program, opened)
+
+
 def for_platform(program: Any, platform: str | None) -> Any:
     """Leaves each `platform_dependent` the one branch that is to be cut, if that is known."""
 

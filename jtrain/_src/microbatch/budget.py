@@ -15,10 +15,14 @@ from jtrain._src.microbatch.tree import Tree
 _AMPLE = 4
 # After a miss, the search aims this much lower than the miss alone suggests.
 _RETREAT = 0.9
-# A choice with no margin is compiled if it would be so many times as fast as one with a margin.
-_WORTH_A_TRY = 1.25
 # XLA may take less than the estimate, by up to this factor.
 _DOUBT = 1.3
+# A choice that the estimate does not vouch for is worth a compilation if it is much faster than one
+# that it does. Each pair is how far it may need more than the budget, and how many times as fast.
+_WORTH = 1.04
+_GAMBLES = (_DOUBT, 1.25), (MARGIN, _WORTH)
+# Less than this share of a budget is not worth another search.
+_UNUSED = 1 / 8
 
 
 def within(search: Tree, compiler: Compiler, count: int | None, budget: Budget) -> Choice:
@@ -35,16 +39,28 @@ def within(search: Tree, compiler: Compiler, count: int | None, budget: Budget) 
     if wanted_whole and search.whole.memory <= memory * _DOUBT and (found := fitting(search.whole)):
         return found
 
-    safe = search.fastest(count, memory, memory)
-    bold = search.fastest(count, memory, int(memory * _DOUBT))
-    if safe and bold and bold.seconds * _WORTH_A_TRY < safe.seconds and (found := fitting(bold)):
-        return found
-
-    aim = memory
-    while choice := search.fastest(count, memory, aim):
-        if found := fitting(choice):
+    def filling(choice: Choice) -> Choice | None:
+        """Where XLA leaves much of the budget unused, less may be computed again."""
+        if not (found := fitting(choice)) or not (found.exact and found.recomputed):
             return found
-        aim = int(choice.needs * memory / _counted(search, compiler, choice).needs * _RETREAT)
+        unused = memory - found.needs
+        if unused < memory * _UNUSED:
+            return found
+        bold = search.fastest(count, memory, choice.needs + unused)
+        return (bold and bold.seconds * _WORTH < found.seconds and filling(bold)) or found
+
+    hopeful = search.fastest(count, memory, int(memory * _DOUBT))
+    choice = safe = hopeful and search.fastest(count, memory, memory)
+    for excess, gain in _GAMBLES if hopeful else ():
+        bold = search.fastest(count, memory, int(memory * excess))
+        if bold and (not safe or bold.seconds * gain < safe.seconds) and (found := filling(bold)):
+            return found
+
+    while choice:
+        if found := filling(choice):
+            return found
+        aim = choice.needs * memory / _counted(search, compiler, choice).needs * _RETREAT
+        choice = search.fastest(count, memory, int(aim))
 
     # By the estimate nothing fits. These do not depend on the budget, so the one named holds.
     resorts = search.leanest(count, _DOUBT)

@@ -1,7 +1,7 @@
 """What operations and loops cost: in arithmetic, and in bytes that are moved and sent."""
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from jtrain._src.microbatch.cuts import Cut, Fold, Form, Piece
 from jtrain._src.microbatch.graph import Op, bodies
@@ -36,19 +36,19 @@ class Turn:
 
     Args:
         nodes: What runs on each piece.
-        costs: The cost of each node's whole operation.
+        cost: Gives the cost of each node's whole operation.
         passed: The slots that the loop loads, stores or adds up.
     """
 
-    def __init__(self, nodes: list[Node], costs: dict[Node, Cost], passed: list[Slot]) -> None:
+    def __init__(self, nodes: list[Node], cost: Callable[[Node], Cost], passed: list[Slot]) -> None:
         by_form: dict[Form, list[Cost]] = collections.defaultdict(list)
         for node in nodes:
             cuts = (s.form for s in node.outputs + node.inputs if isinstance(s.form, Cut))
-            by_form[next(cuts, None)].append(costs[node])
+            by_form[next(cuts, None)].append(cost(node))
         for slot in passed:
             by_form[slot.form].append(Cost(moved=slot.value.nbytes))
         self._by_form = {form: total(each) for form, each in by_form.items()}
-        kernels = [node for node in nodes if costs[node].launches and node.kind is Kind.PIECE]
+        kernels = [node for node in nodes if cost(node).launches and node.kind is Kind.PIECE]
         self._weights = [slot for node in kernels for slot in node.inputs if slot.form is None]
         self._totals = [slot for slot in passed if isinstance(slot.form, Fold)]
         # A share is written, and then read along with the total that it is added to.

@@ -44,8 +44,10 @@ def _by_depth(kernels: list[Step]) -> list[Step]:
     """Runs each kernel as soon as its operands exist. A loop over pieces waits for the last."""
     depth: dict[Step | None, int] = {None: 0}
     last_loop = None
+    waiting: dict[Array, Step] = {}
     for step in kernels:
-        awaited = [array.maker for array in step.sources]
+        awaited = [waiting.get(array, array.maker) for array in step.sources]
+        waiting.update(dict.fromkeys(step.delays, step))
         if step.name == "loop":
             awaited, last_loop = [*awaited, last_loop], step
         depth[step] = 1 + max((depth[maker] for maker in awaited), default=0)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import jax.numpy as jnp
 
 from jtrain._src.microbatch.graph import Graph, Op, Value, bodies
-from jtrain._src.microbatch.nodes import Kind, Node, Program, Slot
+from jtrain._src.microbatch.nodes import Kind, Node, Program, Slot, Wait
 from jtrain._src.microbatch.rules.cost import CONVOLUTIONS, FUSED, PRODUCTS, VIEWS
 from jtrain._src.targets.target import Habits
 
@@ -50,6 +50,7 @@ class Step:
     # The buffers that it reads, through all that is fused into it.
     sources: dict[Array, None] = dataclasses.field(default_factory=dict)
     in_place: bool = False  # Whether a result can take the buffer of an operand's last use.
+    delays: Sequence[Array] = ()  # The operands whose later readers wait for this step.
 
     @property
     def is_kernel(self) -> bool:
@@ -122,6 +123,10 @@ class Steps:
         op, inputs = node.op, list(map(self._array, node.inputs))
         name = op.name if op else "dynamic_slice" if node.kind is Kind.TAKE else "loop"
         if op and self._is_view(op):
+            self._arrays.update(zip(node.outputs, inputs, strict=False))
+            return
+        if isinstance(node, Wait):
+            self._step("wait", Role.CLOSED, inputs).delays = inputs[: len(node.outputs)]
             self._arrays.update(zip(node.outputs, inputs, strict=False))
             return
         if name == "remat2":

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
@@ -40,6 +41,7 @@ class Peak:
         invariant = [array for array in self._spans if is_body and _is_invariant(array)]
         self._spans |= dict.fromkeys(invariant, (-1, math.inf))
         self.hoisted = {(array.slot, array.width) for array in invariant}
+        self.stored = {array.slot for array in self._spans}
         self._reused = [(step.time, a) for step in kernels for a in self._overwritten(step)]
         self._busy = [step for step in kernels if step.node and step.role is not Role.FUSIBLE]
         self._bodies = {
@@ -68,6 +70,15 @@ class Peak:
             scratch = self._scratch(step, piece) if given is None else given
             loads += [(step.time, step.time, scratch)] if scratch else []
         return loads
+
+    def scratch(self, node: Node) -> float:
+        """Returns the bytes that a whole node needs beside its operands and results."""
+        step = self._running.get(node)
+        return self._scratch(step, Piece(1)) if step else 0
+
+    @functools.cached_property
+    def _running(self) -> dict[Node | None, Step]:
+        return {step.node: step for step in self._busy}
 
     def _overwritten(self, step: Step) -> list[Array]:
         """Returns the operands whose buffers a kernel's results take over."""
@@ -128,6 +139,15 @@ def inside(op: Op) -> float:
     """Returns about the bytes that the body of a whole loop or branch needs, on any target."""
     peaks = (Peak(body.nodes, body.outputs, CPU.habits) for body in map(whole, bodies(op)))
     return max((peak.at(Piece(1)) for peak in peaks), default=0)
+
+
+def levels(loads: Sequence[tuple[int, int, float]]) -> list[float]:
+    """Returns the sum of the sizes that are held at each time, from 0 on."""
+    changes = [0.0] * (max((last for _, last, _ in loads), default=0) + 2)
+    for first, last, size in loads:
+        changes[first] += size
+        changes[last + 1] -= size
+    return list(itertools.accumulate(changes[:-1]))
 
 
 def highest(loads: Iterable[Load]) -> float:

@@ -90,6 +90,10 @@ class InPlace(Whole):
     around: Callable[..., Sequence[Any]]
 
 
+class Wait(Node):
+    """Hands on its first operands, one for each result, once the others have been computed."""
+
+
 @dataclasses.dataclass
 class Program:
     """Nodes in an order in which they can run.

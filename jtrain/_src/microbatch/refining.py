@@ -14,20 +14,13 @@ from jtrain._src.microbatch.graph import flatten
 from jtrain._src.microbatch.nodes import Kind, Node, Slot
 from jtrain._src.microbatch.rules.cost import VIEWS
 from jtrain._src.microbatch.run import Devices
-from jtrain._src.microbatch.schedule import Loop, Schedule, held_between
+from jtrain._src.microbatch.schedule import Loop, Refined, held_between
 from jtrain._src.microbatch.search import MARGIN, Choice, Search
 from jtrain._src.microbatch.shards import Layout
 from jtrain._src.microbatch.stretches import Stretch, is_control
 
 # A loop of the user's is planned apart from its neighbours if its body takes this much of the aim.
 _LARGE_BODY = 1 / 4
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Refined(Schedule):
-    """A schedule whose loops do not tell it apart. It equals no other."""
-
-    __eq__, __hash__ = object.__eq__, object.__hash__
 
 
 class Part(Protocol):
@@ -70,19 +63,25 @@ class Refinement:
         held = self._held(steps)
         if max(held) * MARGIN > self._aim:
             return None
+        plans: dict[int, Any] = {}
+        # The step with the least room is the likeliest to fail, which spares planning the others.
+        for index in sorted(range(len(steps)), key=lambda i: -held[i] - self._given(steps[i])):
+            step, beside = steps[index], held[index]
+            if isinstance(step, Stretch):
+                plans[index] = self._whole(step, beside)
+            elif inside and self._fits(beside + inside(step, self._piece)):
+                plans[index] = step
+            else:
+                plans[index] = self._loop(step, beside) if replan_loops else None
+            if plans[index] is None:
+                return None
         loops: list[Loop] = []
         between: list[list[Node]] = [[] for _ in self._schedule.between]
-        for stage, step, beside in zip(stages, steps, held, strict=True):
-            if isinstance(step, Stretch):
-                if (nodes := self._whole(step, beside)) is None:
-                    return None
-                between[stage] += nodes
-            elif inside and self._fits(beside + inside(step, self._piece)):
-                loops.append(step)
-            elif replan_loops and (loop := self._loop(step, beside)):
-                loops.append(loop)
+        for index, stage in enumerate(stages):
+            if isinstance(plans[index], Loop):
+                loops.append(plans[index])
             else:
-                return None
+                between[stage] += plans[index]
         return self._choice._replace(
             schedule=Refined(self._schedule.program, tuple(loops), between),
             work=self._choice.work + self._extra_work / self._search.work,
@@ -146,14 +145,20 @@ class Refinement:
 
     def _loop(self, loop: Loop, beside: float) -> Loop | None:
         takes = [node for node in loop.nodes if node.kind is Kind.TAKE]
-        nodes = [node for node in loop.nodes if node.kind is not Kind.TAKE]
-        stretch, piece = Stretch.of(Kind.PIECE, nodes, set(loop.results)), self._piece
-        # The piece's operands and results now exist at once, and so do the weights it gathers.
+        node = self._replanned(_body(loop), beside + self._given(loop), self._piece.count)
+        return None if node is None else dataclasses.replace(loop, nodes=[*takes, node])
+
+    def _given(self, step: Stretch | Loop) -> float:
+        """Returns the bytes of a piece's operands and results, and of the weights it gathers.
+
+        They all exist at once if the body of a loop is planned as a function.
+        """
+        if isinstance(step, Stretch):
+            return 0
+        stretch, piece = _body(step), self._piece
         size = memory.size_in(dataclasses.replace(piece, layout=Layout()))
         ends = stretch.inputs + stretch.outputs
-        beside += sum(size(slot) for slot in ends if slot.form or piece.parts(slot.value, None))
-        node = self._replanned(stretch, beside, piece.count)
-        return None if node is None else dataclasses.replace(loop, nodes=[*takes, node])
+        return sum(size(slot) for slot in ends if slot.form or piece.parts(slot.value, None))
 
     def _replanned(self, stretch: Stretch, beside: float, repeats: int) -> Node | None:
         left, in_piece = int(self._aim - beside * MARGIN), stretch.kind is Kind.PIECE
@@ -180,6 +185,11 @@ def _planned(
     part = parts(pure, in_piece)
     choice = part.fitting(left) or part.leanest(None, 1)[0]
     return choice.execute(pure, Devices(), *consts, *args)
+
+
+def _body(loop: Loop) -> Stretch:
+    nodes = [node for node in loop.nodes if node.kind is not Kind.TAKE]
+    return Stretch.of(Kind.PIECE, nodes, set(loop.results))
 
 
 def _ends(step: Stretch | Loop) -> Stretch | Node:

@@ -170,7 +170,8 @@ def _start(piece: Piece, slot: Slot, filler: jax.Array) -> jax.Array:
     else:
         assert form is not None
         shape = block_shape(value.shape, piece.parts(value, form))
-        empty = lax.full(shape, form.identity(form.carrier(value.dtype)))
+        identity = jnp.asarray(form.identity(form.carrier(value.dtype)))
+        empty = lax.full(shape, jnp.where(filler < 0, filler.astype(identity.dtype), identity))
     return typed_as(empty, value.aval)
 
 

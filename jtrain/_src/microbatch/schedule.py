@@ -58,6 +58,21 @@ class Loop:
         like = ((slot, spare[slot.value.aval, slot.form]) for slot in self.stores)
         return {slot: loads.pop() for slot, loads in like if loads}
 
+    def renamed(self, names: dict[Slot, Slot]) -> "Loop":
+        """Returns the same loop with other slots in the place of some."""
+        if all(old is new for old, new in names.items()):
+            return self
+
+        def slots(old: list[Slot]) -> list[Slot]:
+            return [names.get(slot, slot) for slot in old]
+
+        def nodes(old: list[Node]) -> list[Node]:
+            replace = dataclasses.replace
+            return [replace(n, inputs=slots(n.inputs), outputs=slots(n.outputs)) for n in old]
+
+        loads, stores, kept = map(slots, (self.loads, self.stores, self.kept))
+        return Loop(nodes(self.nodes), loads, stores, nodes(self.joins), kept)
+
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
@@ -71,19 +86,33 @@ class Schedule:
     between: list[list[Node]] = dataclasses.field(compare=False)
     inner: tuple[tuple[Node, tuple["Schedule", ...]], ...] = ()
 
+    @property
+    def steps(self) -> list[Node]:
+        """All that runs, in order, with each loop as one step."""
+        steps: list[Node] = []
+        for nodes, loop in zip(self.between, [*self.loops, None], strict=True):
+            steps += [*nodes, loop.step] if loop else nodes
+        return steps
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Refined(Schedule):
+    """A schedule whose loops do not tell it apart. It equals no other."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
 
 class Scheduler:
     """Finds which loop completes each join, and then schedules for any cap on stored bytes."""
 
     def __init__(self, program: Program, target: Target = CPU) -> None:
         self.program, self.target = program, target
-        self._costs = {node: costs.of_op(node.op) if node.op else Cost() for node in program.nodes}
+        self._cost_of = functools.cache(costs.of_op)
         self._inner = {
             node: [Scheduler(body, target) for body in node.programs]
             for node in program.nodes
             if node.programs
         }
-        self._costs |= dict.fromkeys(self._inner, Cost())
         self._order = {node: index for index, node in enumerate(program.nodes)}
         self._when = _place(program)
         joins = [node for node in program.nodes if node.kind is Kind.JOIN]
@@ -101,15 +130,26 @@ class Scheduler:
             for slot in node.outputs
             if slot.value in program.pinned and node.op and isinstance(slot.form, Cut)
         }
-        self._network = Network(pieces, self._costs, target.rates, self._when, pinned)
+        self._network = Network(pieces, self.cost, target.rates, self._when, pinned)
         own = int(self._network.bytes.min(initial=2**62))
         # The least that can be stored.
         self.finest: int = min([own, *(s.finest for each in self._inner.values() for s in each)])
         # Neighbouring caps share most of their loops.
         self.schedule, self._loop = functools.cache(self._schedule), functools.cache(self._build)
-        self._peak, self._outline = functools.cache(self._inside), functools.cache(self._around)
+        self._peak, self.around = functools.cache(self._inside), functools.cache(self._around)
         self._turn = functools.cache(self._tally)
-        self._once = costs.total(self._costs[node] for nodes in self._between for node in nodes)
+        self._usual = self._whole_cost(self._between)
+
+    def cost(self, node: Node) -> Cost:
+        """Returns the cost of a node's whole operation, unless its bodies count for themselves."""
+        return self._cost_of(node.op) if node.op and not node.programs else Cost()
+
+    def _whole_cost(self, between: list[list[Node]]) -> Cost:
+        return costs.total(self.cost(node) for nodes in between for node in nodes)
+
+    def _once(self, schedule: Schedule) -> Cost:
+        is_usual = schedule.between is self._between
+        return self._usual if is_usual else self._whole_cost(schedule.between)
 
     def stored(self, schedule: Schedule) -> int:
         """Returns the most bytes that a schedule keeps from one loop to the next."""
@@ -131,14 +171,32 @@ class Scheduler:
         found = self._of_bodies(schedule, measure, piece)
         return sum(_over_steps(node, each) for node, each in found.items())
 
-    def _schedule(self, cap: float) -> Schedule:
-        """Goes from the last loop to the first, since each must deliver what later ones load."""
+    @functools.cached_property
+    def bare(self) -> Schedule:
+        """The loops without all that they store or compute again. It serves only as a bound."""
+        loops = [Loop([], [], [], joins, []) for joins in self._joins]
+        for node in self.program.nodes:
+            if node.kind in (Kind.PIECE, Kind.TAKE) and self._when[node] < self.passes:
+                loops[self._when[node]].nodes.append(node)
+        return Schedule(self.program, tuple(loops), self._between)
+
+    def floor(self, piece: Piece) -> float:
+        """Returns the bytes that are held whole between the loops, whatever those store."""
+        held = functools.partial(held_between, piece, self.target.habits)
+        loads = self.around(self.bare).loads(piece, held)
+        return highest(load for load in loads if load[0] < load[1])
+
+    def _schedule(self, cap: float, lowest: int = 0) -> Schedule:
+        """Goes from the last loop to the first, since each must deliver what later ones load.
+
+        A byte is stored only if that saves more work than the `lowest` of the `PRICES`.
+        """
         network, loops = self._network, []
         after: frozenset[int] = frozenset()
         price = 0
         for index in reversed(range(self.passes)):
             joined = network.nearest(join.inputs[0] for join in self._joins[index])
-            price, before = self._within(cap, index, joined | after, price)
+            price, before = self._within(cap, index, joined | after, lowest, price)
             loops.append(loop := self._loop(index, before, after))
             used = set(loop.loads)
             after = frozenset(n for n in before if n in after or network.slots[n] in used)
@@ -156,10 +214,13 @@ class Scheduler:
         return Loop(nodes, loads, stores, joins, kept)
 
     def _within(
-        self, cap: float, loop: int, targets: frozenset[int], guess: int
+        self, cap: float, loop: int, targets: frozenset[int], lowest: int, guess: int
     ) -> tuple[int, frozenset[int]]:
         """Returns the lowest price at which a loop's loads fit the cap, and those loads."""
-        low, high = (0, len(PRICES) - 1) if cap else (len(PRICES) - 1,) * 2
+        low, high = (
+            lowest if cap else len(PRICES) - 1,
+            len(PRICES) - 1 if cap < math.inf else lowest,
+        )
         probes = [guess + 1, guess - 1, guess]  # Neighbouring loops mostly agree.
         while low < high:
             probes = [probe for probe in probes if low <= probe < high]
@@ -185,21 +246,24 @@ class Scheduler:
 
     def total_work(self, schedule: Schedule, piece: Piece) -> float:
         """Returns the work of all devices together."""
-        each = sum(costs.work(self._turn(loop).share(piece)) for loop in schedule.loops)
+        loops = sum(self.work_of(loop, piece) for loop in schedule.loops)
         inner = self._in_bodies(schedule, Scheduler.total_work, piece)
-        return costs.work(self._once) + inner + each * piece.count * piece.devices
+        return costs.work(self._once(schedule)) + inner + loops
+
+    def work_of(self, loop: Loop, piece: Piece) -> float:
+        return costs.work(self._turn(loop).share(piece)) * piece.count * piece.devices
 
     def seconds(self, schedule: Schedule, piece: Piece) -> float:
         """Returns the time that the target is likely to take."""
         turns = list(map(self._turn, schedule.loops))
         each = costs.total(turn.share(piece) + turn.overhead(piece) for turn in turns)
-        once = costs.total(turn.ending(piece) for turn in turns) + self._once
+        once = costs.total(turn.ending(piece) for turn in turns) + self._once(schedule)
         return self._in_bodies(schedule, Scheduler.seconds, piece) + self.target.rates.seconds(
             once + each.repeated(piece.count), len(turns) * piece.count
         )
 
     def _tally(self, loop: Loop) -> costs.Turn:
-        return costs.Turn(loop.nodes, self._costs, loop.results + loop.loads)
+        return costs.Turn(loop.nodes, self.cost, loop.results + loop.loads)
 
     def memory(self, schedule: Schedule, piece: Piece) -> int:
         """Returns the most temporary bytes that one device holds."""
@@ -219,7 +283,7 @@ class Scheduler:
                 taken = (node for node in loop.nodes if node.kind is Kind.TAKE)
                 narrow = (node.inputs[0].value for node in taken if is_narrow(node.inputs[0]))
                 inside[loop.step] += 2 * sum(value.nbytes for value in narrow) / piece.devices
-        return math.ceil(highest(self._outline(schedule).loads(piece, held, inside)))
+        return math.ceil(highest(self.around(schedule).loads(piece, held, inside)))
 
     def inside(self, loop: Loop, piece: Piece) -> float:
         """Returns the most bytes that one turn of a loop holds."""
@@ -236,10 +300,7 @@ class Scheduler:
         return Peak(loop.nodes, loop.results, self.target.habits)
 
     def _around(self, schedule: Schedule) -> Peak:
-        steps: list[Node] = []
-        for nodes, loop in zip(schedule.between, [*schedule.loops, None], strict=True):
-            steps += [*nodes, loop.step] if loop else nodes
-        return Peak(steps, self.program.outputs, self.target.habits, is_body=False)
+        return Peak(schedule.steps, schedule.program.outputs, self.target.habits, is_body=False)
 
 
 def _over_steps(node: Node, each: list[float]) -> float:

@@ -16,6 +16,7 @@ from jtrain._src.microbatch.kernels import whole
 from jtrain._src.microbatch.memory import Peak
 from jtrain._src.microbatch.run import Devices, run
 from jtrain._src.microbatch.schedule import Schedule, Scheduler
+from jtrain._src.microbatch.storing import PRICES
 from jtrain._src.targets.target import Target
 
 # A count alone buys the least memory that this much work can.
@@ -42,6 +43,8 @@ _BUDGET_PARTS = 16
 _LIKELY_COUNT = 16
 # Before a budget is refused, at most so many of the leanest choices are compiled.
 _RESORTS = 3
+# With fewer loops than these, running one again drops nothing.
+_FEW_PASSES = 4
 # So many neighbours of a count are tried for one that divides the rows better.
 _NEIGHBOURS = 256
 
@@ -106,11 +109,18 @@ class Search:
         small = min(max(share / _SLIVERS, FEW_BYTES / max(self.peak, 1)), _SMALL[0], share / 4)
         return self.space(small, count).leanest(trifle * self.peak)
 
-    def fastest(self, count: int | None, memory: int, aim: int) -> Choice | None:
-        """Returns the fastest choice in pieces that needs at most `aim` of a budget, or None."""
+    def fastest(
+        self, count: int | None, memory: int, aim: int, limit: float = math.inf
+    ) -> Choice | None:
+        """Returns the fastest choice in pieces that needs at most `aim` of a budget, or None.
+
+        It gives up on choices that take more seconds than a `limit`.
+        """
         if count == self.devices == 1:
             return None
-        choices = (self.beside(memory, count, small).cheapest(aim) for small in _SMALL)
+        # Cutting small values too is a last resort, so it is not tried against a rival.
+        smalls = _SMALL if limit == math.inf else _SMALL[:1]
+        choices = (self.beside(memory, count, small).cheapest(aim, limit) for small in smalls)
         return next(filter(None, choices), None)
 
     def leanest(self, count: int | None, slack: float) -> list[Choice]:
@@ -161,20 +171,32 @@ class Space:
         self.rows = -(-rows // search.devices)
         counts = [n for n in _counts(self.rows) if n > 1 or search.devices > 1]
         self.counts = [min(count, self.rows)] if count else counts or [1]
-        top = scheduler.stored(scheduler.schedule(math.inf))
-        steps = math.ceil(math.log(max(top / scheduler.finest, 1), 1 / _STEP))
-        self.caps = [math.inf, *(top * _STEP**i for i in range(1, steps + 1)), *[0] * bool(top)]
+        self._choice = functools.cache(self.measured)
+
+    @functools.cached_property
+    def caps(self) -> list[float]:
         # XLA takes away a loop of one turn, and with it all that would be computed twice.
-        self.caps = self.caps[: 1 if self.counts == [1] else None]
-        self._choice = functools.cache(self._measure)
+        if self.counts == [1]:
+            return [math.inf]
+        top = self.scheduler.stored(self.scheduler.schedule(math.inf))
+        steps = math.ceil(math.log(max(top / self.scheduler.finest, 1), 1 / _STEP))
+        return [math.inf, *(top * _STEP**i for i in range(1, steps + 1)), *[0] * bool(top)]
+
+    @functools.cached_property
+    def floor(self) -> float:
+        """The bytes that all of its choices hold at least."""
+        return self.scheduler.floor(self.piece(self.counts[-1])) + self.search.held
+
+    def piece(self, count: int) -> Piece:
+        return dataclasses.replace(self.search.one, count=count)
 
     def at(self, cap: float, count: int) -> Choice:
         return self._choice(self.scheduler.schedule(cap), count)
 
-    def _measure(self, schedule: Schedule, count: int) -> Choice:
-        piece = dataclasses.replace(self.search.one, count=count)
+    def measured(self, schedule: Schedule, count: int) -> Choice:
+        piece = self.piece(count)
         work = self.scheduler.total_work(schedule, piece) / self.search.work
-        floor = int(self.search.peak / piece.devices) if count == 1 else 0
+        floor = int(self.search.peak / piece.devices) if count == 1 and schedule.loops else 0
         nbytes = max(self.scheduler.memory(schedule, piece), floor) + self.search.held
         return Choice(schedule, count, work, self.scheduler.seconds(schedule, piece), nbytes)
 
@@ -210,11 +232,14 @@ class Space:
         high = min(high, len(caps))
         return caps[: bisect.bisect(caps, most, low, high, key=lambda c: self._work(c, count))]
 
-    def cheapest(self, memory: int) -> Choice | None:
+    def cheapest(self, memory: int, limit: float = math.inf) -> Choice | None:
         """Returns the least time that fits, if anything does."""
         found: list[Choice] = []
+        quickest = self.scheduler.seconds(self.scheduler.bare, self.piece(self.counts[0]))
+        if self.floor * MARGIN > memory or quickest > limit:
+            return None
         for cap in self._descending(memory * self.search.devices):
-            if found and self._least_seconds(cap) > min(map(self._cost, found)) * _CLOSE:
+            if self._least_seconds(cap) > min([limit, *map(self._cost, found)]) * _CLOSE:
                 break
             if self.at(cap, self.counts[-1]).needs <= memory:
                 found += self._fewest(cap, memory)
@@ -224,6 +249,29 @@ class Space:
         return min(
             close, key=lambda c: (self.rows % c.pieces > 0, c.pieces, c.seconds), default=None
         )
+
+    def modest(self, nbytes: float) -> Choice | None:
+        """Returns the least work at which no one loop passes on or holds more than so much."""
+        scheduler = self.scheduler
+        if scheduler.passes < _FEW_PASSES or self.counts == [1]:
+            return None
+        if scheduler.schedule(math.inf).inner:
+            return None  # A body that is planned in place has its own loops, which stay there.
+
+        def passes_little(price: int) -> bool:
+            own = (loop.loads + loop.stores for loop in scheduler.schedule(math.inf, price).loops)
+            most = max(sum(slot.value.nbytes for slot in slots) for slots in own)
+            return most <= nbytes * self.search.devices
+
+        if (price := bisect.bisect(range(len(PRICES)), False, key=passes_little)) == len(PRICES):
+            return None
+        schedule = scheduler.schedule(math.inf, price)
+
+        def holds_little(count: int) -> bool:
+            return all(scheduler.inside(x, self.piece(count)) <= nbytes for x in schedule.loops)
+
+        first = bisect.bisect(self.counts, False, key=holds_little)
+        return self._choice(schedule, self.counts[min(first, len(self.counts) - 1)])
 
     def _least_seconds(self, cap: float) -> float:
         return self.scheduler.seconds(self.scheduler.schedule(cap), self.search.one)

@@ -132,7 +132,7 @@ def gathered(x: Any, rows: jax.Array | None) -> Any:
     XLA would otherwise move the gathering out of the loop, and share it between operations.
     """
     if isinstance(x, Shard) and rows is not None:
-        x = dataclasses.replace(x, block=after(x.block, rows))
+        x = dataclasses.replace(x, block=after([x.block], rows)[0])
     return plain(x)
 
 

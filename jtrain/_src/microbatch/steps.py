@@ -135,7 +135,7 @@ def _pairs(graph: Graph) -> list[_Pair]:
         if forth and not taken and forth.params["reverse"] != back.params["reverse"]:
             residuals = tuple(x for x in stacks if x.op is forth)
             (body,), (consts, carries) = bodies(forth), scan_layout(forth)
-            if not forth.effectful and not _decides(body, body.inputs[consts : consts + carries]):
+            if not forth.effectful and not decides(body, body.inputs[consts : consts + carries]):
                 found[forth] = _Pair(forth, back, residuals)
     return list(found.values())
 
@@ -151,7 +151,7 @@ def _is_stack(value: Value) -> bool:
     return value.op.outputs.index(value) >= scan_layout(value.op)[1]
 
 
-def _decides(graph: Graph, drifting: Iterable[Value]) -> bool:
+def decides(graph: Graph, drifting: Iterable[Value]) -> bool:
     """Says whether a body decides something that could come out otherwise a second time.
 
     Its `drifting` inputs can themselves differ in their last bit.
@@ -163,7 +163,7 @@ def _decides(graph: Graph, drifting: Iterable[Value]) -> bool:
     decisions = Decisions(users, lambda _: 0)
     decisions.drifting.update(filter(holds_floats, drifting))
     for op in graph.ops:
-        if any(_decides(body, body.inputs) for body in bodies(op)):
+        if any(decides(body, body.inputs) for body in bodies(op)):
             return True
         if not untie(op):
             decisions.watch(op)

@@ -5,7 +5,7 @@ deliver and the function's inputs, as in PyTorch's partitioner for rematerializa
 """
 
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 from scipy.sparse import csgraph, csr_array
@@ -29,7 +29,7 @@ class Network:
 
     Args:
         nodes: The nodes that run on pieces, in order.
-        costs: The cost of each.
+        cost: Gives the cost of each.
         rates: The target's, by which those costs are weighed.
         first: The loop in which each is first computed. Later loops can load its results.
         pinned: The slots that later loops must load.
@@ -38,7 +38,7 @@ class Network:
     def __init__(
         self,
         nodes: list[Node],
-        costs: dict[Node, Cost],
+        cost: Callable[[Node], Cost],
         rates: Rates,
         first: dict[Node, int],
         pinned: set[Slot],
@@ -51,10 +51,10 @@ class Network:
         for node in nodes:
             inputs = [slot for slot in node.inputs if slot in since]
             nearest = frozenset().union(*(self._nearest[slot] for slot in inputs))
-            total = rates.operations(costs[node]) + max((since[slot] for slot in inputs), default=0)
+            total = rates.operations(cost(node)) + max((since[slot] for slot in inputs), default=0)
             made = []
             for slot in node.outputs:
-                if slot in pinned or self._worth(slot, nearest, costs[node]):
+                if slot in pinned or self._worth(slot, nearest, cost(node)):
                     made.append(len(self.slots))
                     self._nearest[slot], since[slot] = frozenset(made[-1:]), 0
                     self.slots.append(slot)

@@ -10,14 +10,17 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from jtrain._src.core.jaxprs import without_checkpoints
 from jtrain._src.core.programs import described
 from jtrain._src.microbatch.axes import promising
 from jtrain._src.microbatch.control import partition
 from jtrain._src.microbatch.cuts import Piece
+from jtrain._src.microbatch.depth import Depth
 from jtrain._src.microbatch.graph import flatten
-from jtrain._src.microbatch.refining import Refined, Refinement
+from jtrain._src.microbatch.refining import Refinement
 from jtrain._src.microbatch.run import Devices
-from jtrain._src.microbatch.search import MARGIN, Choice, Search
+from jtrain._src.microbatch.schedule import Refined, Scheduler
+from jtrain._src.microbatch.search import MARGIN, Choice, Search, Space
 from jtrain._src.microbatch.steps import Rearranged, rearrangements
 
 # So many other axes are tried, and fewer if that would mean partitioning more operations than so.
@@ -26,6 +29,8 @@ _MOST_AXES, _MOST_OPERATIONS = 4, 12_000
 _OUTER_AXES = 2
 # Around parts that are planned again, about so many of the caps on stored bytes are tried.
 _CAPS = 3
+# Where loops run again, one may load and store this share of the aim, and hold as much in a turn.
+_ONE_LOOP = 1 / 4
 # To find the least memory, the budget is cut by each of these in turn, for as long as a plan fits.
 _DESCENT = 1 / 8, 1 / 2, 9 / 10
 # No plan does more than so many times the function's work.
@@ -68,32 +73,36 @@ class Tree:
         One along the named axis alone goes first, since that is what the user expects.
         """
         alone = self.named.fastest(count, memory, aim) if self._is_cut(count) else None
-        return alone or self._deeper(count, aim)
+        return alone or self._deeper(count, _rounded(memory), aim)
 
     def leanest(self, count: int | None, slack: float) -> list[Choice]:
         """Returns a few choices, of which XLA is likely to give one the least memory of all."""
         found = self.named.leanest(count, slack) if self._is_cut(count) else [self.whole]
         best = found[0]
         for share in _DESCENT:
-            while choice := self._deeper(count, int(best.needs * share)):
+            while choice := self._deeper(count, _rounded(aim := int(best.needs * share)), aim):
                 best = choice
         leaner = [] if best is found[0] else [best]
         return leaner + [choice for choice in found if choice.memory <= best.memory * slack]
 
     def fitting(self, aim: int) -> Choice | None:
         """Returns the fastest choice for a part, which has no named axis."""
-        return self.whole if self.whole.needs <= aim else self._deeper(None, aim)
+        return self.whole if self.whole.needs <= aim else self._deeper(None, _rounded(aim), aim)
 
-    def _search(self, count: int | None, aim: int) -> Choice | None:
+    def _search(self, count: int | None, memory: int, aim: int) -> Choice | None:
+        """Looks beyond one cut along the named axis. `memory` says which values count as small."""
         if aim <= self.held * MARGIN:
             return None
-        is_cut = self._is_cut(count)
-        choices = [self._inside_pieces(self.named, count, aim) if is_cut else None]
+        best = None
+        if is_cut := self._is_cut(count):
+            space = self.named.beside(memory, count)
+            best = self._inside_pieces(space, aim) or _over_depth(space, aim)
         # A count that was asked for, and a mesh, bind the outermost cut to the named axis.
         if not is_cut or (count is None and self.devices == 1):
-            others = [self._in_place(aim), self._along_others(aim)]
-            choices += [c._replace(apart=Devices(self._room.mesh)) for c in others if c]
-        return _fastest(choice for choice in choices if choice and choice.work <= _HOPELESS)
+            apart = _fastest([self._in_place(aim), self._depth.within(aim)])
+            apart = _fastest([apart, self._along_others(memory, aim, _fastest([best, apart]))])
+            best = _fastest([best, apart and apart._replace(apart=Devices(self._room.mesh))])
+        return best or self._without_checkpoints(count, memory, aim)
 
     def _is_cut(self, count: int | None) -> bool:
         """Says whether there is a loop along the named axis."""
@@ -101,12 +110,31 @@ class Tree:
         long = any(axis is not None and aval.shape[axis] > 1 for aval, axis in pairs)
         return long and (count != 1 or self.devices > 1)
 
-    def _along_others(self, aim: int) -> Choice | None:
+    def _along_others(self, memory: int, aim: int, rival: Choice | None) -> Choice | None:
+        """Returns a choice along another axis. It looks for none that is slower than a `rival`."""
         if not self._room.cuts:
             return None
-        alone = _fastest(search.fastest(None, _rounded(aim), aim) for search in self._others)
-        nested = (self._inside_pieces(search, None, aim) for search in self._others[:_OUTER_AXES])
-        return alone or next(filter(None, nested), None)
+        found = None
+        for search in self._others:
+            limit = min((choice.seconds for choice in (rival, found) if choice), default=math.inf)
+            found = _fastest([found, search.fastest(None, memory, aim, limit)])
+        outer = [] if found or rival else self._others[:_OUTER_AXES]
+        spaces = (search.beside(memory, None) for search in outer)
+        further = (self._inside_pieces(x, aim) or _over_depth(x, aim) for x in spaces)
+        return found or next(filter(None, further), None)
+
+    def _without_checkpoints(self, count: int | None, memory: int, aim: int) -> Choice | None:
+        """The user's checkpoints stay where they are, unless nothing fits that way."""
+        if (tree := self._opened) and (choice := tree.fastest(count, memory, aim)):
+            return choice._replace(work=choice.work * tree.named.work / self.named.work)
+        return None
+
+    @functools.cached_property
+    def _opened(self) -> "Tree | None":
+        old = self.named
+        if (jaxpr := without_checkpoints(old.jaxpr)) is old.jaxpr:
+            return None
+        return Tree(Search(jaxpr, old.axes, old.target, old.one, old.held), self._room, self._known)
 
     @functools.cached_property
     def _others(self) -> list[Search]:
@@ -116,11 +144,11 @@ class Tree:
         many = min(_MOST_AXES, max(_MOST_OPERATIONS // max(len(graph.ops), 1), 1))
         return [self._searching(named.jaxpr, axes, self.held) for axes in new[:many]]
 
-    def _inside_pieces(self, search: Search, count: int | None, aim: int) -> Choice | None:
+    def _inside_pieces(self, space: Space, aim: int) -> Choice | None:
         """Cuts along one axis, and plans again the stretches that are still too large."""
         if self._room.cuts < 2:
             return None
-        space, parts = search.beside(_rounded(aim), count), self._parts(self._room.cuts - 1)
+        search, parts = space.search, self._parts(self._room.cuts - 1)
 
         def refined(cap: float, count: int, loops: bool) -> Choice | None:
             choice = space.at(cap, count)
@@ -148,9 +176,10 @@ class Tree:
             if tree.whole.needs > aim:
                 parts = tree._parts(self._room.cuts)
                 choice = Refinement(tree.named, tree._uncut, aim, parts).result()
+                choice = choice or (tree._depth.within(aim) if form.described else None)
             if choice:
                 work = choice.work * tree.named.work / self.named.work
-                return choice._replace(work=work, recomputed=form.described)
+                return choice._replace(work=work, recomputed=form.described + choice.recomputed)
         return None
 
     @functools.cached_property
@@ -166,6 +195,12 @@ class Tree:
         """The whole function, as a schedule without loops."""
         program = partition(self.named.jaxpr, self.named.axes, math.inf, 1)
         return self.whole._replace(schedule=Refined(program, (), [program.nodes]))
+
+    @functools.cached_property
+    def _depth(self) -> Depth:
+        assert self._uncut.schedule
+        scheduler = Scheduler(self._uncut.schedule.program, self.named.target)
+        return Depth(Space(self.named, scheduler, 1), self._uncut)
 
     def _parts(self, cuts: int) -> Any:
         """Returns a function from a stretch, and whether that is in a piece, to its tree."""
@@ -183,10 +218,17 @@ class Tree:
         return Search(jaxpr, axes, self.named.target, Piece(1), held, unrolls=False)
 
 
+def _over_depth(space: Space, aim: int) -> Choice | None:
+    """Cuts along one axis, and runs some of the loops and of what lies between them again."""
+    choice = space.modest(aim * _ONE_LOOP)
+    return choice and Depth(space, choice).within(aim)
+
+
 def _rounded(aim: int) -> int:
     """Budgets within a factor of four share their partitions."""
     return 4 ** round(math.log(max(aim, 1), 4))
 
 
 def _fastest(choices: Iterable[Choice | None]) -> Choice | None:
-    return min(filter(None, choices), key=lambda choice: choice.seconds, default=None)
+    sane = (choice for choice in choices if choice and choice.work <= _HOPELESS)
+    return min(sane, key=lambda choice: choice.seconds, default=None)
