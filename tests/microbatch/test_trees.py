@@ -78,6 +78,17 @@ def test_the_positions_of_one_sequence(x64, scanned):
     assert ("steps computed again" in str(plan)) == scanned and "test_trees.py" in str(plan)
 
 
+@pytest.mark.parametrize("window", [None, (20, 0)])
+def test_the_mask_of_stock_attention_in_scanned_layers(window):
+    def layer(x, w):
+        h = x @ w
+        return jax.nn.dot_product_attention(h, h, x, is_causal=True, local_window_size=window), None
+
+    gradient = jax.grad(lambda ws, x: lax.scan(layer, x, ws)[0].sum())
+    args = jnp.ones((3, 4, 4)), jnp.ones((1, 4096, 1, 4))
+    assert jt.microbatch(gradient, memory=2**22).plan(*args).memory <= 2**22  # A mask takes 2**24.
+
+
 def distances(w, clouds):
     z = jnp.tanh(clouds @ w)
     return jax.nn.logsumexp(-((z[:, :, None] - z[:, None]) ** 2).sum(-1), 2).mean()

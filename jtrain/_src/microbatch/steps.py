@@ -34,6 +34,7 @@ _INFLATED, _FEW = 8, 64
 # These give the same bits wherever they run.
 _COPYING = "iota broadcast_in_dim reshape squeeze transpose select_n convert_element_type"
 _EXACT = {*_COPYING.split(), "and", "or", "not", "eq", "ne", "lt", "le", "gt", "ge"}
+_EXACT_ON_INTEGERS = {"add", "sub", "mul", "neg", "abs", "max", "min", "div", "rem"}
 
 Step = Callable[[list[Any], list[Any]], tuple[list[Any], list[Any]]]
 
@@ -235,7 +236,7 @@ def _step(scan: Op, env: dict[Value, Any]) -> Step:
 
     def sunk(value: Value) -> Any:
         op = value.op
-        if op is None or op.name not in _EXACT:
+        if op is None or not _is_exact(op):
             return _read(env, value)
         return op.replay(*map(sunk, op.inputs))[0]
 
@@ -247,6 +248,10 @@ def _step(scan: Op, env: dict[Value, Any]) -> Step:
     return step
 
 
+def _is_exact(op: Op) -> bool:
+    return op.name in _EXACT or (op.name in _EXACT_ON_INTEGERS and not holds_floats(op.outputs[0]))
+
+
 def _is_inflated(value: Value) -> bool:
     """Says whether a few exact operations make a value from far smaller ones."""
     pending = [value]
@@ -254,7 +259,7 @@ def _is_inflated(value: Value) -> bool:
         if not pending:
             return True
         source = pending.pop()
-        if source.op and source.op.name in _EXACT:
+        if source.op and _is_exact(source.op):
             pending += source.op.inputs
         elif source.nbytes * _INFLATED > value.nbytes:
             return False
