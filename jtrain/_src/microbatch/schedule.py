@@ -131,7 +131,7 @@ class Scheduler:
             if slot.value in program.pinned and node.op and isinstance(slot.form, Cut)
         }
         self._network = Network(pieces, self.cost, target.rates, self._when, pinned)
-        own = int(self._network.bytes.min(initial=2**62))
+        own = min(self._network.bytes, default=2**62)
         # The least that can be stored.
         self.finest: int = min([own, *(s.finest for each in self._inner.values() for s in each)])
         # Neighbouring caps share most of their loops.
@@ -198,8 +198,7 @@ class Scheduler:
             joined = network.nearest(join.inputs[0] for join in self._joins[index])
             price, before = self._within(cap, index, joined | after, lowest, price)
             loops.append(loop := self._loop(index, before, after))
-            used = set(loop.loads)
-            after = frozenset(n for n in before if n in after or network.slots[n] in used)
+            after = (before & after) | network.nearest(loop.loads)
         inner = [(node, tuple(s.schedule(cap) for s in each)) for node, each in self._inner.items()]
         return Schedule(self.program, tuple(loops[::-1]), self._between, tuple(inner))
 

@@ -5,23 +5,19 @@ deliver and the function's inputs, as in PyTorch's partitioner for rematerializa
 """
 
 import functools
-from collections.abc import Callable, Collection, Iterable
-
-import numpy as np
-from scipy.sparse import csgraph, csr_array
+import math
+from collections.abc import Callable, Iterable
 
 from jtrain._src.microbatch.costs import BYTE, work
 from jtrain._src.microbatch.cuts import Cut
+from jtrain._src.microbatch.flow import Flow
 from jtrain._src.microbatch.nodes import Kind, Node, Slot
 from jtrain._src.targets.target import Cost, Rates
 
-# The solver counts in 32 bits. All of the work is scaled to `_TOTAL`.
-_TOTAL, _INFINITE = 2**28, 2**30
-_SOURCE, _SINK = 0, 1
 # A result is cheap if it takes no more work than writing it so many times.
 _CHEAP = 3
 # Operations for each byte.
-PRICES = 2.0 ** np.arange(-2, 22)
+PRICES = [2.0**exponent for exponent in range(-2, 22)]
 
 
 class Network:
@@ -62,11 +58,20 @@ class Network:
                     self._nearest[slot], since[slot] = nearest, total
             if made:
                 makers.append((nearest, total, made))
-        self.bytes = np.array([slot.value.nbytes for slot in self.slots], np.int64)
-        self._first = np.array([first[slot.node] for slot in self.slots if slot.node], int)
-        self._pinned = np.array([slot in pinned for slot in self.slots], bool)
-        self._scale = _TOTAL / max(sum(total for _, total, _ in makers), 1)
-        self._build(makers)
+        self.bytes = [slot.value.nbytes for slot in self.slots]
+        self._pinned = {number for number, slot in enumerate(self.slots) if slot in pinned}
+        self._first = [first[slot.node] for slot in self.slots if slot.node]
+        self._new: dict[int, list[int]] = {}  # What each loop is the first to compute.
+        for number, loop in enumerate(self._first):
+            self._new.setdefault(loop, []).append(number)
+        # The vertices are the slots, and then the nodes that make them. A slot leads to its node,
+        # at the cost of loading it. A node leads to what it reads, and drains its own work.
+        self._made = [made for _, _, made in makers]
+        vertices = enumerate(self._made, len(self.slots))
+        self._successors = [[vertex] for vertex, made in vertices for _ in made]
+        self._successors += [sorted(nearest, reverse=True) for nearest, _, _ in makers]
+        self._drains = [0] * len(self.slots) + [max(round(total), 1) for _, total, _ in makers]
+        self._flows: dict[int, tuple[int, Flow]] = {}
         self.loads = functools.cache(self._loads)
 
     def _worth(self, slot: Slot, nearest: frozenset[int], cost: Cost) -> bool:
@@ -76,41 +81,34 @@ class Network:
         sources = sum(self.slots[number].value.nbytes for number in nearest)
         return work(cost) > _CHEAP * BYTE * slot.value.nbytes or sources > slot.value.nbytes
 
-    def _build(self, makers: list[tuple[frozenset[int], float, list[int]]]) -> None:
-        """A vertex on the source's side is a value that is needed, or a node that is computed."""
-        count = len(self.slots)
-        edges = [(_SOURCE, 2 + number, 0) for number in range(count)]
-        vertices = list(enumerate(makers, 2 + count))
-        edges += [(2 + number, vertex, 0) for vertex, maker in vertices for number in maker[2]]
-        for vertex, (nearest, total, _) in vertices:
-            edges.append((vertex, _SINK, max(1, round(total * self._scale))))
-            edges += [(vertex, 2 + number, _INFINITE) for number in nearest]
-        table = np.array(edges, np.int32).reshape(-1, 3)
-        self._tails, self._heads, self._capacities = table.T.copy()
-        self._size = 2 + count + len(makers)
-
     def nearest(self, slots: Iterable[Slot]) -> frozenset[int]:
         return frozenset().union(*(self._nearest[slot] for slot in slots))
 
-    def size(self, numbers: Collection[int]) -> int:
-        return int(self.bytes[list(numbers)].sum())
+    def size(self, numbers: Iterable[int]) -> int:
+        return sum(map(self.bytes.__getitem__, numbers))
 
     def _loads(self, loop: int, targets: frozenset[int], price: int) -> frozenset[int]:
-        """Returns what a loop loads to deliver its targets, at one of the `PRICES`."""
-        count, loadable = len(self.slots), self._first < loop
-        if not targets or not loadable.any():
+        """Returns what a loop loads to deliver its targets, at one of the `PRICES`.
+
+        A vertex on the targets' side of the cut is a value that is needed, or a node that is run.
+        """
+        if not (targets and loop):
             return frozenset()
-        capacities = self._capacities.copy()
-        capacities[list(targets)] = _INFINITE
-        rent = np.clip(self.bytes * (PRICES[price] * self._scale), 1, _INFINITE)
-        capacities[count : 2 * count] = np.where(loadable, rent * ~self._pinned, _INFINITE)
-        graph = csr_array((capacities, (self._tails, self._heads)), (self._size, self._size))
-        residual = graph - csgraph.maximum_flow(graph, _SOURCE, _SINK).flow
-        residual.eliminate_zeros()
-        reached = np.zeros(self._size, bool)
-        reached[csgraph.breadth_first_order(residual, _SOURCE, return_predecessors=False)] = True
-        computed = reached[self._heads[count : 2 * count]] & ~(self._pinned & loadable)
-        needed = np.zeros(self._size, bool)
-        needed[self._heads[2 * count :][reached[self._tails[2 * count :]]]] = True
-        needed[[2 + number for number in targets]] = True
-        return frozenset(np.flatnonzero(needed[2 : 2 + count] & ~computed).tolist())
+        count = len(self.slots)
+        run = [vertex for vertex in self._flow(loop, price).reached(targets) if vertex >= count]
+        made = {number for vertex in run for number in self._made[vertex - count]}
+        computed = made - {n for n in made & self._pinned if self._first[n] < loop}
+        return targets.union(*(self._successors[vertex] for vertex in run)) - computed
+
+    def _flow(self, loop: int, price: int) -> Flow:
+        """Returns the flow at a price, in which a loop can load only what earlier ones compute."""
+        later, flow = self._flows.get(price, (0, None))
+        if flow is None or later < loop:  # A new schedule starts from its last loop.
+            rents = [max(int(nbytes * PRICES[price]), 1) for nbytes in self.bytes]
+            widths = [0 if number in self._pinned else rent for number, rent in enumerate(rents)]
+            flow = Flow(self._successors, widths + [math.inf] * len(self._made), self._drains)
+            later = max(self._new, default=0) + 1
+        for index in range(loop, later):
+            flow.widen(self._new.get(index, ()))
+        self._flows[price] = loop, flow
+        return flow
