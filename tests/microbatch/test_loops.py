@@ -58,10 +58,10 @@ def test_the_program_does_not_grow_with_the_layers():
     assert 0 < products(100) <= products(9)
 
 
-def test_layers_that_decide_are_not_computed_twice_and_still_save():
+def test_layers_that_decide_are_computed_again_with_their_first_decisions():
     fn = normed_layers(lambda z: jnp.tanh(z) * (z > z.mean(1, keepdims=True)))
     args = normal(5, 16, 16) / 4, normal(2048, 16)
-    assert "computed again" not in str(jt.microbatch(fn, micro_batches=8).plan(*args))
+    assert "computed again" in str(jt.microbatch(fn, micro_batches=8).plan(*args))
     assert compared(fn, *args) <= 1 / 2
 
 

@@ -117,46 +117,30 @@ def test_on_a_mesh_inner_cuts_send_nothing(x64, explicit, rows):
     assert_close(step(state, clouds)[0].params, w - jax.grad(distances)(w, clouds))
 
 
+def test_inside_a_piece_sharded_weights_are_gathered_layer_by_layer(x64):
+    def loss(weights, clouds):
+        def layer(x, w):
+            z = jnp.tanh(x @ w) @ w.T
+            return x + jax.nn.softmax(z @ z.mT) @ z, None
+
+        return (lax.scan(layer, clouds @ weights[0], weights[1])[0] ** 2).mean()
+
+    mesh, sgd, clouds = mesh_of(4), optax.sgd(1), normal(4, 96, 64)
+    weights = normal(64, 32), normal(24, 32, 512)
+    state = jt.train_init(jax.device_put(weights, jt.fsdp(weights, mesh)), None, sgd, mesh=mesh)
+    step = jt.make_train_step(
+        lambda w, _, b: loss(w, b.data), sgd, mesh=mesh, memory=weights[1].nbytes * 5 // 4
+    )
+    assert "steps computed again" in str(step.plan(state, clouds))
+    wanted = jax.tree.map(jnp.subtract, weights, jax.grad(loss)(weights, clouds))
+    assert_close(step(state, clouds)[0].params, wanted)
+
+
 def test_parts_that_need_different_axes(x64):
     def fn(a, b, _):
         return jnp.tanh(jnp.outer(a, a)).sum(1) @ a + jnp.exp(jnp.outer(b, b)).sum(0) @ b
 
     fitted(jax.grad(fn, (0, 1)), (normal(300), normal(280), np.ones(1)), 10)
-
-
-def simulation(length, reverse):
-    def loss(w, pushes):
-        def step(u, push):
-            u = jnp.sin(u * w + jnp.roll(u, 1)) * 0.9 + push
-            return u, (u**2).mean()
-
-        end, energies = lax.scan(step, jnp.zeros_like(w), pushes, reverse=reverse)
-        return end.sum() + energies @ jnp.arange(length) / length
-
-    return jax.value_and_grad(loss, (0, 1)), (normal(256), normal(length))
-
-
-@pytest.mark.parametrize(("length", "reverse", "part"), [(256, False, 5), (499, True, 20)])
-def test_the_steps_of_a_scan(x64, length, reverse, part):
-    plan = fitted(*simulation(length, reverse), part)
-    assert f"{length} steps computed again" in str(plan) and plan.work < 3
-
-
-def test_a_scan_that_decides_or_prints_is_not_computed_again():
-    def gradient(change):
-        def loss(w, _):
-            return lax.scan(lambda u, _: (change(jnp.sin(u * w)), None), w, length=500)[0].sum()
-
-        return jt.microbatch(jax.grad(loss), memory=2000).plan(np.ones(3), np.ones(1))
-
-    def printing(u):
-        jax.debug.print("{}", u)
-        return u
-
-    assert "computed again" in str(gradient(jnp.tanh))
-    for change in (lambda u: u * (u > 0.3), printing):
-        with pytest.raises(ValueError, match="Nothing fits"):
-            gradient(change)
 
 
 def test_the_body_of_a_while_is_planned_where_it_stands(x64):

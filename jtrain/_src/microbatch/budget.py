@@ -21,6 +21,8 @@ _DOUBT = 1.3
 # that it does. Each pair is how far it may need more than the budget, and how many times as fast.
 _WORTH = 1.04
 _GAMBLES = (_DOUBT, 1.25), (MARGIN, _WORTH)
+# XLA's count leaves out what its libraries allocate, so it may undercut the estimate only so far.
+_TRUSTED = 2
 # Less than this share of a budget is not worth another search.
 _UNUSED = 1 / 8
 
@@ -46,7 +48,7 @@ def within(search: Tree, compiler: Compiler, count: int | None, budget: Budget) 
         unused = memory - found.needs
         if unused < memory * _UNUSED:
             return found
-        bold = search.fastest(count, memory, choice.needs + unused)
+        bold = search.fastest(count, memory, min(choice.needs + unused, memory * _TRUSTED))
         return (bold and bold.seconds * _WORTH < found.seconds and filling(bold)) or found
 
     hopeful = search.fastest(count, memory, int(memory * _DOUBT))
@@ -67,7 +69,7 @@ def within(search: Tree, compiler: Compiler, count: int | None, budget: Budget) 
     for choice in resorts:
         if found := fitting(choice):
             # The estimate was too high, and so may be that of a faster choice.
-            aim = int(choice.needs * memory / max(found.needs, 1))
+            aim = int(memory * min(choice.needs / max(found.needs, 1), _TRUSTED))
             faster = search.fastest(count, memory, aim) if found.exact else None
             return (faster and fitting(faster)) or found
     leanest = min((_counted(search, compiler, c) for c in resorts), key=lambda c: c.needs)

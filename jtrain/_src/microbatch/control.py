@@ -33,8 +33,6 @@ from jtrain._src.microbatch.untouched import untouched
 # A gradient in place holds a few whole carries, and has about four copies of the scan's body. So a
 # scan of no more steps takes less memory written out, and no longer to compile.
 _FEW_STEPS = 4
-# Scans whose steps cannot be computed again are written out, to at most so many operations.
-_MOST_OPERATIONS = 20_000
 # Each regrouping at least halves an axis's rows, so few functions can ask for more.
 _MOST_REGROUPINGS = 32
 
@@ -79,14 +77,12 @@ class Control:
         # A body is partitioned again whenever the one around it is, and for each step written out.
         self._units: dict[tuple[Any, ...], Unit | None] = {}
         self._placed: dict[tuple[Any, ...], Placed] = {}
-        self._written_out: set[core.JaxprEqn] = set()
-        self._allowance = _MOST_OPERATIONS
 
     def level(self, settings: Settings, jaxpr: Any, hints: Hints) -> Level:
         """Partitions a function of whole values: the user's, or a body that is planned in place.
 
         A scan in place would stack for its gradient what each step made of the whole batch. So
-        the function is partitioned again, with those steps computed again or else written out.
+        the function is partitioned again, with those steps computed again.
         """
         graph = flatten(jaxpr)
         recomputed: tuple[str, ...] = ()
@@ -95,13 +91,7 @@ class Control:
         if form := steps.without_residuals(graph, scans, settings.small, self._outermost):
             graph, recomputed = flatten(form.traced()), form.described
             level = _level(settings, graph, hints)
-        stuck = steps.irreproducible(graph, _scans_in_place(level), settings.small)
-        if stuck and (size := sum(map(writing_out.size, stuck))) <= self._allowance:
-            self._allowance -= size
-            self._written_out.update(op.eqn for op in stuck)
-            level, stuck = _level(settings, graph, hints), []
-        uncut = [*level.program.uncut, *stuck]
-        program = dataclasses.replace(level.program, uncut=uncut, recomputed=recomputed)
+        program = dataclasses.replace(level.program, recomputed=recomputed)
         return level._replace(program=program)
 
     def __call__(self, outer: Partition, op: Op) -> bool:
@@ -144,8 +134,7 @@ class Control:
         results = None
         match op.name:
             case "scan" if self._enters_loops:
-                is_short = self._outermost and writing_out.copies(op) <= _FEW_STEPS
-                if is_short or op.eqn in self._written_out:
+                if self._outermost and writing_out.copies(op) <= _FEW_STEPS:
                     results = writing_out.unrolled(outer, op)
             case "cond" if not self._enters_loops or _would_hold(outer, op) > outer.settings.small:
                 results = writing_out.all_branches(outer, op)

@@ -15,16 +15,14 @@ from jtrain._src.core.text import format_bytes
 from jtrain._src.cpu.ordering import after, unfused
 from jtrain._src.microbatch import costs, evicting
 from jtrain._src.microbatch.cuts import Piece
-from jtrain._src.microbatch.graph import alive, bodies, nbytes
+from jtrain._src.microbatch.graph import alive, nbytes
 from jtrain._src.microbatch.nodes import Kind, Node, Slot, Wait
+from jtrain._src.microbatch.replaying import decides_inside, runs_once
 from jtrain._src.microbatch.rules.cost import FUSED, PRODUCTS
 from jtrain._src.microbatch.rules.factor import Run
 from jtrain._src.microbatch.schedule import Loop, Refined, held_between
 from jtrain._src.microbatch.search import MARGIN, Choice, Space
-from jtrain._src.microbatch.steps import decides
 
-# These need not give the same result twice.
-_UNREPEATABLE = {"rng_uniform", "pure_callback", "ffi_call"}
 # The kernels' sizes only approach the estimate, so the room is corrected up to so many times.
 _TRIES = 5
 # An estimate within this share of the aim is near enough.
@@ -115,8 +113,7 @@ class Depth:
     def _kernel(self, node: Node) -> evicting.Kernel:
         scheduler, own = self._space.scheduler, [*self._inlined[node], node]
         ops = [inner.op for inner in self._operations(node) if inner.op]
-        hidden = any(decides(body, body.inputs) for op in ops for body in bodies(op))
-        once = any(op.effectful or op.name in _UNREPEATABLE for op in ops)
+        hidden, once = any(map(decides_inside, ops)), any(map(runs_once, ops))
         made = [slot.value for inner in self._operations(node) for slot in inner.outputs]
         # No decision is looked for in a scalar, and keeping one costs nothing.
         pinned = not self._program.pinned.isdisjoint(made) or not any(v.shape for v in made)

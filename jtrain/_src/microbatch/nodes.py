@@ -60,6 +60,11 @@ class Node:
         return self.op is not None and self.op.effectful
 
     @property
+    def takes_shards(self) -> bool:
+        """Says whether it gathers sharded weights by itself, each when it is needed."""
+        return bool(self.bodies)
+
+    @property
     def programs(self) -> Sequence["Program"]:
         """The bodies that have loops over pieces of their own."""
         return self.run.programs if isinstance(self.run, InPlace) else ()
@@ -157,11 +162,11 @@ def _run_on_device(node: Node, piece: Piece, args: list[Any]) -> Sequence[Any]:
 
 def _run(node: Node, piece: Piece, args: list[Any]) -> Sequence[Any]:
     """Runs a node. Shards stay shards in a body, and in a sum of nothing else."""
-    if node.bodies or not any(isinstance(x, Shard) for x in args):
+    if node.takes_shards or not any(isinstance(x, Shard) for x in args):
         return node.run(piece, *args)
     alike = len({jax.tree.structure(x) for x in args}) == 1
     if alike and node.op and node.op.name in ("add_any", "copy"):
         return [jax.tree.map(lambda *blocks: sum(blocks[1:], blocks[0]), *args)]
     cut = (x for x, slot in zip(args, node.inputs, strict=True) if isinstance(slot.form, Cut))
-    rows = next(cut, None)
+    rows = next(cut, None) if piece.layout.waits else None
     return node.run(piece, *(gathered(x, rows) for x in args))

@@ -16,7 +16,6 @@ from jtrain._src.microbatch.rules.cost import VIEWS
 from jtrain._src.microbatch.run import Devices
 from jtrain._src.microbatch.schedule import Loop, Refined, held_between
 from jtrain._src.microbatch.search import MARGIN, Choice, Search
-from jtrain._src.microbatch.shards import Layout
 from jtrain._src.microbatch.stretches import Stretch, is_control
 
 # A loop of the user's is planned apart from its neighbours if its body takes this much of the aim.
@@ -145,20 +144,16 @@ class Refinement:
 
     def _loop(self, loop: Loop, beside: float) -> Loop | None:
         takes = [node for node in loop.nodes if node.kind is Kind.TAKE]
-        node = self._replanned(_body(loop), beside + self._given(loop), self._piece.count)
+        given = _body(loop), beside + self._given(loop), self._piece.count
+        node = self._piece.layout.as_on_a_device(lambda: self._replanned(*given))
         return None if node is None else dataclasses.replace(loop, nodes=[*takes, node])
 
     def _given(self, step: Stretch | Loop) -> float:
-        """Returns the bytes of a piece's operands and results, and of the weights it gathers.
-
-        They all exist at once if the body of a loop is planned as a function.
-        """
+        """Returns the bytes of a piece's operands and results, which a function holds at once."""
         if isinstance(step, Stretch):
             return 0
-        stretch, piece = _body(step), self._piece
-        size = memory.size_in(dataclasses.replace(piece, layout=Layout()))
-        ends = stretch.inputs + stretch.outputs
-        return sum(size(slot) for slot in ends if slot.form or piece.parts(slot.value, None))
+        stretch, size = _body(step), memory.size_in(self._piece)
+        return sum(size(slot) for slot in stretch.inputs + stretch.outputs if slot.form)
 
     def _replanned(self, stretch: Stretch, beside: float, repeats: int) -> Node | None:
         left, in_piece = int(self._aim - beside * MARGIN), stretch.kind is Kind.PIECE

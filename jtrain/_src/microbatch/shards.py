@@ -9,7 +9,7 @@ both happen one layer at a time. Which arrays are treated so changes the cost al
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -47,10 +47,12 @@ class Layout:
     Attributes:
         weights: The shapes of the sharded weights, each with its parts.
         sizes: The length of each of the mesh's axes.
+        waits: Whether a weight is gathered only once the rows that it meets are at hand.
     """
 
     weights: tuple[tuple[Shape, Parts], ...] = ()
     sizes: tuple[tuple[Hashable, int], ...] = ()
+    waits: bool = True
 
     @classmethod
     def of(cls, arrays: Sequence[Any], mesh: Any, axes: Sequence[Hashable]) -> "Layout":
@@ -73,6 +75,12 @@ class Layout:
     def ways(self, parts: Parts) -> int:
         """Returns how many blocks some parts make."""
         return math.prod(dict(self.sizes)[name] for name in names_of(parts))
+
+    def as_on_a_device(self, fn: Callable[[], Any]) -> Any:
+        """Calls a function that only traces, with the names of the mesh's axes bound."""
+        found = []
+        jax.make_jaxpr(lambda: found.append(fn()), axis_env=self.sizes)()
+        return found[0]
 
     @functools.cached_property
     def _tables(self) -> tuple[dict[Shape, Parts], dict[int, Parts]]:
@@ -131,9 +139,11 @@ def gathered(x: Any, rows: jax.Array | None) -> Any:
 
     XLA would otherwise move the gathering out of the loop, and share it between operations.
     """
-    if isinstance(x, Shard) and rows is not None:
-        x = dataclasses.replace(x, block=after([x.block], rows)[0])
-    return plain(x)
+    return plain(tied(x, rows) if isinstance(x, Shard) and rows is not None else x)
+
+
+def tied(x: Shard, other: jax.Array) -> Shard:
+    return dataclasses.replace(x, block=after([x.block], other)[0])
 
 
 def scattered(x: Any, parts: Parts) -> Any:

@@ -18,6 +18,7 @@ from jtrain._src.core.extend import core
 from jtrain._src.microbatch.cuts import Fold, Piece
 from jtrain._src.microbatch.nodes import Kind, Node, Slot, evaluate, read
 from jtrain._src.microbatch.search import Choice
+from jtrain._src.microbatch.shards import Shard, block_shape, scattered, tied
 
 # Runs a closed jaxpr on arguments, in the memory that its stretch was given.
 Planned = Callable[..., list[Any]]
@@ -30,6 +31,10 @@ class Replanned(Node):
 
     choices: Sequence[Choice] = ()
     nodes: Sequence[Node] = ()
+
+    @property
+    def takes_shards(self) -> bool:
+        return True
 
 
 class Stretch(NamedTuple):
@@ -67,14 +72,15 @@ class Stretch(NamedTuple):
         place = jax.ShapeDtypeStruct((), np.int32)
         whole = self.kind is Kind.WHOLE
         types = [slot.value.aval if whole else _type(slot, piece) for slot in self.inputs]
-        return [self._trace(Piece(1) if whole else piece, place, place, *types)]
+        return [self._trace(Piece(1) if whole else piece, place, place, *types)[0]]
 
     def node(self, planned: Planned, choices: Sequence[Choice]) -> Replanned:
         """Returns the node that runs the stretch as it is planned."""
 
         def run(piece: Piece, *args: Any) -> list[Any]:
             args = (*(jnp.asarray(x, np.int32) for x in (piece.index, piece.device)), *args)
-            return planned(self._trace(piece, *args), *args)
+            program, structure = self._trace(piece, *args)
+            return structure.unflatten(planned(program, *jax.tree.leaves(_each_turn(args))))
 
         def in_place(piece: Piece, *args: Any) -> list[Any]:
             def replanned(body: Any) -> Any:
@@ -89,13 +95,23 @@ class Stretch(NamedTuple):
             return Replanned(self.kind, own.inputs, in_place, op, (), own.outputs, choices)
         return Replanned(self.kind, self.inputs, run, None, (), self.outputs, choices, self.nodes)
 
-    def _trace(self, piece: Piece, *args: Any) -> core.ClosedJaxpr:
+    def _trace(self, piece: Piece, *args: Any) -> tuple[core.ClosedJaxpr, Any]:
+        """Sharded weights and their gradients cross devices inside, where the plan says when."""
+
         def fn(index: Any, device: Any, *operands: Any) -> list[Any]:
             env = dict(zip(self.inputs, operands, strict=True))
-            evaluate(self.nodes, dataclasses.replace(piece, index=index, device=device), env)
-            return read(self.outputs, env)
+            layout = dataclasses.replace(piece.layout, waits=False)
+            evaluate(self.nodes, Piece(piece.count, piece.devices, index, device, layout), env)
+            pairs = zip(self.outputs, read(self.outputs, env), strict=True)
+            return [scattered(x, piece.parts(slot.value, slot.form)) for slot, x in pairs]
 
-        return jax.make_jaxpr(fn)(*args)
+        program, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+        return program, jax.tree.structure(shapes)
+
+
+def _each_turn(args: Sequence[Any]) -> list[Any]:
+    """Ties shards to the first argument, the piece's index, or all would be gathered up front."""
+    return [tied(x, args[0]) if isinstance(x, Shard) else x for x in args]
 
 
 def is_control(node: Node) -> bool:
@@ -108,4 +124,7 @@ def _type(slot: Slot, piece: Piece) -> Any:
     aval, form = slot.value.aval, slot.form
     dtype = form.carrier(aval.dtype) if isinstance(form, Fold) else aval.dtype
     sharding = aval.sharding.update(spec=PartitionSpec(*[None] * aval.ndim))
-    return aval.update(shape=piece.shape(aval.shape, form), dtype=dtype, sharding=sharding)
+    whole = aval.update(shape=piece.shape(aval.shape, form), dtype=dtype, sharding=sharding)
+    if form is None and (parts := piece.parts(slot.value, form)):
+        return Shard(whole.update(shape=block_shape(aval.shape, parts)), parts)
+    return whole

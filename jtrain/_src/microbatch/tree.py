@@ -43,12 +43,13 @@ class Room(NamedTuple):
     Attributes:
         mesh: The mesh that its values lie on. Within a piece there is none.
         cuts: How many cuts may nest: for a batch, its positions, and the words at each.
-        sweeps: Whether steps of scans may be computed again. Those that are need no more levels.
+        spared: Scans of at most so many steps are not computed again. They may be the blocks of
+            one that is.
     """
 
     mesh: Any = None
     cuts: int = 3
-    sweeps: bool = True
+    spared: int = 1
 
 
 class Tree:
@@ -184,10 +185,10 @@ class Tree:
 
     @functools.cached_property
     def _forms(self) -> list[Rearranged]:
-        return rearrangements(self.named.jaxpr, self._room.sweeps)
+        return rearrangements(self.named.jaxpr, self._room.spared)
 
     def _tree_of(self, form: Rearranged) -> "Tree":
-        room = self._room._replace(sweeps=self._room.sweeps and not form.described)
+        room = self._room._replace(spared=max(self._room.spared, form.longest_block))
         return Tree(self._searching(form.traced(), held=self.held), room, self._known)
 
     @functools.cached_property

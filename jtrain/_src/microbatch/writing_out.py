@@ -30,12 +30,6 @@ def copies(op: Op) -> int:
     return (op.params["length"] if op.name == "scan" else 1) * max(inner, default=1)
 
 
-def size(op: Op) -> int:
-    """Returns how many operations there would be, with the scans in an operation written out."""
-    inner = sum(size(inner) for body in bodies(op) for inner in body.ops)
-    return (op.params["length"] if op.name == "scan" else 1) * inner or 1
-
-
 def unrolled(outer: Partition, op: Op) -> list[Value] | None:
     """Writes out the steps of a scan, unless they are themselves what is cut."""
     consts, carries = scan_layout(op)

@@ -31,6 +31,9 @@ def cost_of(op: Op) -> Cost:
     if op.name in COSTS:
         return COSTS[op.name](op)
     written = nbytes(op.outputs)
+    if op.name in ("all_gather", "reduce_scatter"):
+        whole = max(written, nbytes(op.inputs))
+        return Cost(moved=whole, sent=whole * (1 - 1 / op.params["axis_size"]), launches=1)
     if op.name in FUSED:
         return Cost(moved=written)
     return Cost(moved=max([written, *(value.nbytes for value in op.inputs)]), launches=1)

@@ -1,0 +1,251 @@
+"""Runs scans in blocks of steps, so that the stacks between them never exist whole.
+
+A scan keeps only its carry at the start of each block. A later scan that reads its stacks runs it
+again from there, one block at a time. Within a block the same is done with smaller blocks.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jtrain._src.core.extend import core
+from jtrain._src.microbatch.discrete import holds_floats
+from jtrain._src.microbatch.graph import Graph, Op, Value, bodies, nbytes, scan_layout
+from jtrain._src.microbatch.replaying import Replay, read, scan_as
+from jtrain._src.microbatch.rules.basic import ELEMENTWISE
+
+# JAX moves a mask out of a scan. It moves back if it is so many times as large as its sources,
+# and no more than a few values lie between.
+_INFLATED, _FEW = 8, 64
+# These give the same bits wherever they run, as does all arithmetic on integers.
+_COPYING = "iota broadcast_in_dim reshape squeeze transpose select_n convert_element_type"
+_EXACT = {*_COPYING.split(), "eq", "ne", "lt", "le", "gt", "ge", "mul", "neg", "abs", "max", "min"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Scans of one length, in their order, and the `stacks` that only they make and read."""
+
+    scans: tuple[Op, ...]
+    stacks: frozenset[Value]
+
+    @property
+    def length(self) -> int:
+        return self.scans[0].params["length"]
+
+    @property
+    def repeated(self) -> list[Op]:
+        return [scan for scan in self.scans if not self.stacks.isdisjoint(scan.outputs)]
+
+    @property
+    def carried(self) -> int:
+        """The bytes that are kept for each block."""
+        return sum(nbytes(operands(scan).carries) for scan in self.repeated)
+
+    def before(self, scan: Op) -> list[Op]:
+        """Returns the scans that must run again for one to have its stacks, in their order."""
+        needed = {scan}
+        for other in reversed(self.scans):
+            if other in needed:
+                needed.update(x.op for x in self.stacks.intersection(other.inputs) if x.op)
+        return [other for other in self.scans if other in needed and other is not scan]
+
+
+class Operands(NamedTuple):
+    consts: list[Value]
+    carries: list[Value]
+    xs: list[Value]
+
+
+def operands(scan: Op) -> Operands:
+    consts, carries = scan_layout(scan)
+    first = consts + carries
+    return Operands(scan.inputs[:consts], scan.inputs[consts:first], scan.inputs[first:])
+
+
+def stacked(scan: Op) -> list[Value]:
+    return scan.outputs[scan_layout(scan)[1] :]
+
+
+def run(graph: Graph, blocks: dict[Group, tuple[int, ...]], *args: Any) -> list[Any]:
+    """Runs a function, and each group of scans in blocks of these lengths, the outermost first."""
+    env = dict(zip(graph.inputs, args, strict=True))
+    sweeps: dict[Op, _Sweep] = {}
+    for group, sizes in blocks.items():
+        sweeps |= dict.fromkeys(group.scans, _Sweep(group, sizes, env))
+    for op in graph.ops:
+        if op in sweeps:
+            sweeps[op].run(op)
+        elif op.name == "scan" and any(map(_is_inflated, operands(op).consts)):
+            _Sweep(Group((op,), frozenset()), (), env).run(op)
+        else:
+            env.update(zip(op.outputs, op.replay(*(read(env, x) for x in op.inputs)), strict=True))
+    return [read(env, value) for value in graph.outputs]
+
+
+def _is_exact(op: Op) -> bool:
+    on_integers = op.name in ELEMENTWISE.split() and not any(map(holds_floats, op.inputs))
+    return on_integers or op.name in _EXACT
+
+
+def _is_inflated(value: Value) -> bool:
+    """Says whether a few exact operations make a value from far smaller ones."""
+    pending = [value]
+    for _ in range(_FEW):
+        if not pending:
+            return bool(value.shape)
+        source = pending.pop()
+        if source.op and source.shape and _is_exact(source.op):
+            pending += source.op.inputs
+        elif source.nbytes * _INFLATED > value.nbytes:
+            return False
+    return False
+
+
+def _sunk(value: Value, env: dict[Value, Any]) -> Any:
+    """Makes an inflated value anew, inside a body, where it can be cut."""
+    if not (value.op and value.shape and _is_exact(value.op)):
+        return read(env, value)
+    results = value.op.replay(*(_sunk(x, env) for x in value.op.inputs))
+    return results[value.op.outputs.index(value)]
+
+
+# What some steps read and what they stack: values of the function, and a record for each scan.
+Rows = dict[Value | Op, Any]
+# For each scan, its carry, or its carries at the starts of the blocks in each `_Run`.
+Carries = dict[Op, Any]
+
+
+class _Sweep:
+    """Runs the scans of a group, each in its turn. It reads and writes the values of `env`."""
+
+    def __init__(self, group: Group, sizes: Sequence[int], env: dict[Value, Any]) -> None:
+        self._group, self._sizes, self._env = group, sizes, env
+        self._starts: Carries = {}
+        self._records: Rows = {}
+        self._replays: dict[Op, Replay] = {}
+        for scan in group.repeated:
+            (body,), fixed = bodies(scan), len(operands(scan).consts)
+            pairs = list(zip(body.inputs, scan.inputs, strict=True))[fixed:]
+            carries = body.inputs[fixed : sum(scan_layout(scan))]
+            replay = Replay(body, [*carries, *(own for own, x in pairs if x in group.stacks)])
+            if replay.is_needed:
+                self._replays[scan] = replay
+
+    def run(self, scan: Op) -> None:
+        """Runs a scan for the first time."""
+        before, length = self._group.before(scan), self._group.length
+        xs = (x for other in [*before, scan] for x in operands(other).xs)
+        rows: Rows = {x: read(self._env, x) for x in xs if x not in self._group.stacks}
+        rows |= {other: self._records[other] for other in before if other in self._records}
+        carry = [read(self._env, x) for x in operands(scan).carries]
+        if self._sizes:
+            found = self._blocks(scan, length, self._sizes, self._starts, carry, rows)
+            end, made, self._starts[scan] = found
+        else:
+            end, made = self._steps(scan, length, carry, rows)
+        if scan in made:
+            self._records[scan] = made.pop(scan)
+        self._env.update(zip(scan.outputs, end, strict=False))
+        self._env.update(made)  # type: ignore[arg-type]
+
+    def _blocks(
+        self, scan: Op, length: int, sizes: Sequence[int], starts: Carries, carry: Any, rows: Rows
+    ) -> tuple[Any, Rows, dict["_Run", Any]]:
+        """Returns a scan's last carry, what it stacks for good, and its carry at each block."""
+        before, kept = self._group.before(scan), self._kept(scan, rows)
+
+        def block(size: int, carry: Any, given: Any) -> Any:
+            carries = dict(zip(before, given[0], strict=True)) | {scan: carry}
+            own = dict(zip(rows, given[1], strict=True))
+            end, made = self._within(scan, size, sizes[1:], carries, own)
+            return end, (carry, [made[key] for key in kept])
+
+        own_starts, parts = {}, {}
+        for part in _runs(length, sizes[0], scan.params["reverse"]):
+            given = [starts[other][part] for other in before], part.blocks(list(rows.values()))
+            turn = functools.partial(block, part.size)
+            carry, (own_starts[part], parts[part]) = scan_as(scan, turn, carry, given, part.count)
+        return carry, dict(zip(kept, _joined(parts), strict=True)), own_starts
+
+    def _within(
+        self, scan: Op, length: int, sizes: Sequence[int], carries: Carries, rows: Rows
+    ) -> tuple[Any, Rows]:
+        """Runs a scan over one block, from the carries that it and those before it had there."""
+        before = self._group.before(scan)
+        if before and sizes and length > 1:
+            starts: Carries = {}
+            for other in before:
+                starts[other] = self._blocks(other, length, sizes, starts, carries[other], rows)[2]
+            return self._blocks(scan, length, sizes, starts, carries[scan], rows)[:2]
+        for other in [*before, scan]:
+            if length == 1:
+                end, made = self._step(other, carries[other], rows)
+            else:
+                end, made = self._steps(other, length, carries[other], rows)
+            rows = rows | made
+        return end, made
+
+    def _kept(self, scan: Op, rows: Rows) -> list[Value | Op]:
+        """Says what outlasts a block: the stacks that others read, and a first run's record."""
+        records = [scan] if scan in self._replays and scan not in rows else []
+        return [*(x for x in stacked(scan) if x not in self._group.stacks), *records]
+
+    def _steps(self, scan: Op, length: int, carry: Any, rows: Rows) -> tuple[Any, Rows]:
+        taken = [key for key in dict.fromkeys([*operands(scan).xs, scan]) if key in rows]
+        given = list(dict.fromkeys([*stacked(scan), *self._kept(scan, rows)]))
+
+        def step(carry: Any, xs: Any) -> Any:
+            end, made = self._step(scan, carry, dict(zip(taken, xs, strict=True)))
+            return end, [made[key] for key in given]
+
+        end, ys = scan_as(scan, step, carry, [rows[key] for key in taken], length)
+        return end, dict(zip(given, ys, strict=True))
+
+    def _step(self, scan: Op, carry: Any, row: Rows) -> tuple[Any, Rows]:
+        """Runs one step. That is its first run unless the `row` has a record of one."""
+        consts, _, xs = operands(scan)
+        args = [_sunk(x, self._env) if _is_inflated(x) else read(self._env, x) for x in consts]
+        args += [*carry, *(row[x] for x in xs)]
+        made: Rows = {}
+        if (replay := self._replays.get(scan)) is None:
+            results = core.jaxpr_as_fun(scan.params["jaxpr"])(*args)
+        elif scan in row:
+            results, _ = replay.again(row[scan], *args)
+        else:
+            results, made[scan] = replay.first(*args)
+        made.update(zip(stacked(scan), results[len(carry) :], strict=True))
+        return results[: len(carry)], made
+
+
+class _Run(NamedTuple):
+    """`count` blocks of `size` steps, from step `first` on. Blocks of one step have no axis."""
+
+    first: int
+    count: int  # type: ignore[assignment]
+    size: int
+
+    def blocks(self, xs: Any) -> Any:
+        shape = (self.count,) if self.size == 1 else (self.count, self.size)
+        last = self.first + self.count * self.size
+        return jax.tree.map(lambda x: x[self.first : last].reshape(*shape, *x.shape[1:]), xs)
+
+    def steps(self, ys: Any) -> Any:
+        return ys if self.size == 1 else jax.tree.map(lambda y: lax.collapse(y, 0, 2), ys)
+
+
+def _runs(length: int, size: int, reverse: bool) -> list[_Run]:
+    """Returns the full blocks and the rest, in the order of a scan."""
+    count, rest = divmod(length, size)
+    runs = [_Run(0, count, size), _Run(count * size, 1, rest)]
+    return [part for part in (runs[::-1] if reverse else runs) if part.count * part.size]
+
+
+def _joined(parts: dict[_Run, Any]) -> Any:
+    ordered = (part.steps(parts[part]) for part in sorted(parts))
+    return jax.tree.map(lambda *pieces: jnp.concatenate(pieces), *ordered)
