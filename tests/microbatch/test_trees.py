@@ -78,6 +78,19 @@ def test_the_positions_of_one_sequence(x64, scanned):
     assert ("steps computed again" in str(plan)) == scanned and "test_trees.py" in str(plan)
 
 
+@pytest.mark.parametrize("explicit", [False, True])
+def test_a_mask_that_the_batch_shares_is_cut_inside_its_pieces(x64, explicit):
+    def loss(w, x):
+        h = (x @ w)[:, :, None]
+        earlier = jnp.tril(jnp.ones((1, 1, 1024, 1024), bool))
+        return (nn.dot_product_attention(h, h, h, mask=earlier) ** 2).mean()
+
+    mesh, sgd, w, x = mesh_of(2, explicit), optax.sgd(1), normal(2, 2), normal(2, 1024, 2)
+    step = jt.make_train_step(lambda w, _, b: loss(w, b.data), sgd, mesh=mesh, memory=2**19)
+    state = jt.train_init(w, None, sgd, mesh=mesh)
+    assert_close(step(state, x)[0].params, w - jax.grad(loss)(w, x))
+
+
 @pytest.mark.parametrize("window", [None, (20, 0)])
 def test_the_mask_of_stock_attention_in_scanned_layers(window):
     def layer(x, w):

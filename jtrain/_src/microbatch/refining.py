@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from jtrain._src.core.jaxprs import hoisted
-from jtrain._src.microbatch import memory
+from jtrain._src.microbatch import masks, memory
 from jtrain._src.microbatch.cuts import Piece
 from jtrain._src.microbatch.graph import flatten
 from jtrain._src.microbatch.nodes import Kind, Node, Slot
@@ -20,6 +20,8 @@ from jtrain._src.microbatch.stretches import Stretch, is_control
 
 # A loop of the user's is planned apart from its neighbours if its body takes this much of the aim.
 _LARGE_BODY = 1 / 4
+# A mask that takes this much of the aim is made inside the loops that are planned again.
+_LARGE_MASK = 1 / 32
 
 
 class Part(Protocol):
@@ -56,6 +58,9 @@ class Refinement:
         self, inside: Callable[[Loop, Piece], float] | None = None, replan_loops: bool = True
     ) -> Choice | None:
         """Returns the refined choice, or None. `inside` gives the bytes of a loop's turn."""
+        unchanged = set(self._schedule.loops)
+        if replan_loops:
+            self._schedule = masks.in_the_loops(self._schedule, self._aim * _LARGE_MASK)
         stages, steps = zip(*self._steps(), strict=True)
         if len(steps) == 1 and isinstance(steps[0], Stretch) and not steps[0].has_bodies:
             return None  # It would be the same function again.
@@ -68,7 +73,7 @@ class Refinement:
             step, beside = steps[index], held[index]
             if isinstance(step, Stretch):
                 plans[index] = self._whole(step, beside)
-            elif inside and self._fits(beside + inside(step, self._piece)):
+            elif inside and step in unchanged and self._fits(beside + inside(step, self._piece)):
                 plans[index] = step
             else:
                 plans[index] = self._loop(step, beside) if replan_loops else None

@@ -40,7 +40,9 @@ class Loop:
     @functools.cached_property
     def step(self) -> Node:
         """The loop as one step of the whole program."""
-        inputs = {slot: None for node in self.nodes for slot in node.inputs if slot.form is None}
+        own = {slot for node in self.nodes if node.kind is Kind.WHOLE for slot in node.outputs}
+        read = ((node, slot) for node in self.nodes for slot in node.inputs if slot.form is None)
+        inputs = {slot: None for node, slot in read if slot not in own or node.kind is Kind.TAKE}
         outputs = [*self.stores, *(join.outputs[0] for join in self.joins)]
         return Node(Kind.WHOLE, [*inputs, *self.loads], lambda: (), outputs=outputs)
 

@@ -14,17 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jtrain._src.core.extend import core
-from jtrain._src.microbatch.discrete import holds_floats
 from jtrain._src.microbatch.graph import Graph, Op, Value, bodies, nbytes, scan_layout
+from jtrain._src.microbatch.masks import is_mask, made_anew
 from jtrain._src.microbatch.replaying import Replay, read, scan_as
-from jtrain._src.microbatch.rules.basic import ELEMENTWISE
-
-# JAX moves a mask out of a scan. It moves back if it is so many times as large as its sources,
-# and no more than a few values lie between.
-_INFLATED, _FEW = 8, 64
-# These give the same bits wherever they run, as does all arithmetic on integers.
-_COPYING = "iota broadcast_in_dim reshape squeeze transpose select_n convert_element_type"
-_EXACT = {*_COPYING.split(), "eq", "ne", "lt", "le", "gt", "ge", "mul", "neg", "abs", "max", "min"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,38 +73,11 @@ def run(graph: Graph, blocks: dict[Group, tuple[int, ...]], *args: Any) -> list[
     for op in graph.ops:
         if op in sweeps:
             sweeps[op].run(op)
-        elif op.name == "scan" and any(map(_is_inflated, operands(op).consts)):
+        elif op.name == "scan" and any(map(is_mask, operands(op).consts)):
             _Sweep(Group((op,), frozenset()), (), env).run(op)
         else:
             env.update(zip(op.outputs, op.replay(*(read(env, x) for x in op.inputs)), strict=True))
     return [read(env, value) for value in graph.outputs]
-
-
-def _is_exact(op: Op) -> bool:
-    on_integers = op.name in ELEMENTWISE.split() and not any(map(holds_floats, op.inputs))
-    return on_integers or op.name in _EXACT
-
-
-def _is_inflated(value: Value) -> bool:
-    """Says whether a few exact operations make a value from far smaller ones."""
-    pending = [value]
-    for _ in range(_FEW):
-        if not pending:
-            return bool(value.shape)
-        source = pending.pop()
-        if source.op and source.shape and _is_exact(source.op):
-            pending += source.op.inputs
-        elif source.nbytes * _INFLATED > value.nbytes:
-            return False
-    return False
-
-
-def _sunk(value: Value, env: dict[Value, Any]) -> Any:
-    """Makes an inflated value anew, inside a body, where it can be cut."""
-    if not (value.op and value.shape and _is_exact(value.op)):
-        return read(env, value)
-    results = value.op.replay(*(_sunk(x, env) for x in value.op.inputs))
-    return results[value.op.outputs.index(value)]
 
 
 # What some steps read and what they stack: values of the function, and a record for each scan.
@@ -210,7 +175,7 @@ class _Sweep:
     def _step(self, scan: Op, carry: Any, row: Rows) -> tuple[Any, Rows]:
         """Runs one step. That is its first run unless the `row` has a record of one."""
         consts, _, xs = operands(scan)
-        args = [_sunk(x, self._env) if _is_inflated(x) else read(self._env, x) for x in consts]
+        args = [made_anew(x, self._env) if is_mask(x) else read(self._env, x) for x in consts]
         args += [*carry, *(row[x] for x in xs)]
         made: Rows = {}
         if (replay := self._replays.get(scan)) is None:

@@ -1,0 +1,76 @@
+"""Large values that a few exact operations make from small ones, such as a causal mask.
+
+They are the same in each turn of a loop, so they come to lie before it, whole. Made anew inside,
+they can be cut along with what reads them.
+"""
+
+import dataclasses
+from typing import Any
+
+from jtrain._src.microbatch.discrete import holds_floats
+from jtrain._src.microbatch.graph import Op, Value, alive
+from jtrain._src.microbatch.nodes import Kind, Node, Slot, Whole
+from jtrain._src.microbatch.replaying import read
+from jtrain._src.microbatch.rules.basic import ELEMENTWISE
+from jtrain._src.microbatch.schedule import Loop, Refined, Schedule
+
+# A mask is so many times as large as its sources, and no more than a few values lie between.
+_INFLATED, _FEW = 8, 64
+# These give the same bits wherever they run, as does all arithmetic on integers.
+_COPYING = "iota broadcast_in_dim reshape squeeze transpose select_n convert_element_type"
+_EXACT = {*_COPYING.split(), "eq", "ne", "lt", "le", "gt", "ge", "mul", "neg", "abs", "max", "min"}
+
+
+def is_mask(value: Value) -> bool:
+    pending = [value]
+    for _ in range(_FEW):
+        if not pending:
+            return bool(value.shape)
+        source = pending.pop()
+        if maker := _maker(source):
+            pending += maker.inputs
+        elif source.nbytes * _INFLATED > value.nbytes:
+            return False
+    return False
+
+
+def made_anew(value: Value, env: dict[Value, Any]) -> Any:
+    """Computes a mask from its sources."""
+    if (maker := _maker(value)) is None:
+        return read(env, value)
+    return maker.replay(*(made_anew(x, env) for x in maker.inputs))[maker.outputs.index(value)]
+
+
+def in_the_loops(schedule: Schedule, least: float) -> Schedule:
+    """Moves masks of at least some bytes into the loops, which must then be planned again."""
+    loops = tuple(_with_masks(loop, least) for loop in schedule.loops)
+    if loops == schedule.loops:
+        return schedule
+    moved = dataclasses.replace(schedule, loops=loops)
+    needed = {*alive(moved.steps, schedule.program.outputs)}
+    between = [[node for node in nodes if node in needed] for nodes in schedule.between]
+    return Refined(schedule.program, loops, between)
+
+
+def _with_masks(loop: Loop, least: float) -> Loop:
+    found: dict[Slot, Node] = {}
+
+    def add(slot: Slot) -> None:
+        node, maker = slot.node, _maker(slot.value)
+        if node and maker and node.kind is Kind.WHOLE and slot not in found:
+            for operand in node.inputs:
+                add(operand)
+            found[slot] = dataclasses.replace(node, run=Whole(maker.bind))
+
+    for slot in (s for node in loop.nodes if node.kind is Kind.PIECE for s in node.inputs):
+        if slot.form is None and slot.value.nbytes >= least and is_mask(slot.value):
+            add(slot)
+    return dataclasses.replace(loop, nodes=[*found.values(), *loop.nodes]) if found else loop
+
+
+def _maker(value: Value) -> Op | None:
+    """Returns the operation that makes an array, if it is exact."""
+    if not (value.shape and (op := value.op)):
+        return None
+    on_integers = op.name in ELEMENTWISE.split() and not any(map(holds_floats, op.inputs))
+    return op if on_integers or op.name in _EXACT else None
