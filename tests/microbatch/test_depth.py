@@ -84,8 +84,9 @@ def test_loops_over_positions_run_again_too(x64):
         return (x**2).mean()
 
     weights = [[np.roll(normal(16, 16), i + j) for j in range(3)] for i in range(8)]
-    plan = fitted(jax.grad(loss), (weights, normal(1, 256, 16)), 20)
-    assert "values computed again" in str(plan) and "pieces along" in str(plan)
+    cut, x = jt.microbatch(jax.grad(loss), memory=2**19), normal(1, 256, 16)
+    assert all(words in str(cut.plan(weights, x)) for words in ("computed again", "pieces along"))
+    assert_close(cut(weights, x), jax.jit(jax.grad(loss))(weights, x))
 
 
 class UNet(nn.Module):

@@ -4,8 +4,9 @@ The steps of a schedule, whole operations and loops over pieces alike, are the k
 `evicting.py` chooses. Here they are made from a schedule, and a schedule from the choice.
 """
 
+import collections
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from jtrain._src.microbatch.cuts import Piece
 from jtrain._src.microbatch.graph import alive, nbytes
 from jtrain._src.microbatch.nodes import Kind, Node, Slot, Wait
 from jtrain._src.microbatch.replaying import decides_inside, runs_once
-from jtrain._src.microbatch.rules.cost import FUSED, PRODUCTS
+from jtrain._src.microbatch.rules.cost import EXPENSIVE, FUSED, PRODUCTS
 from jtrain._src.microbatch.rules.factor import Run
 from jtrain._src.microbatch.schedule import Loop, Refined, held_between
 from jtrain._src.microbatch.search import MARGIN, Choice, Space
@@ -47,6 +48,12 @@ class Depth:
         self._position = {node: index for index, node in enumerate(steps)}
         self._inlined = {node: self._fused_into(node) for node in self._nodes}
         self._kernels = list(map(self._kernel, self._nodes))
+        readers = collections.Counter(slot for kernel in self._kernels for slot in kernel.reads)
+        self._shared = {
+            node
+            for node, kernel in zip(self._nodes, self._kernels, strict=True)
+            if kernel.in_place and any(readers[s] > 1 and s.value.shape for s in node.outputs)
+        }
         returned, habits = set(self._program.outputs), space.search.target.habits
         self._sizes = {
             slot: held_between(self._piece, habits, slot, slot in returned)
@@ -77,8 +84,8 @@ class Depth:
     # From a schedule to kernels.
 
     def _is_fused(self, node: Node) -> bool:
-        """Says whether XLA computes an operation inside each kernel that reads it."""
-        if node.op is None or node.op.name not in FUSED or _is_sum(node.outputs[0]):
+        """Says whether XLA surely computes an operation inside each kernel that reads it."""
+        if node.op is None or node.op.name not in FUSED - EXPENSIVE or _is_sum(node.outputs[0]):
             return False
         return not any(map(self._is_kept, node.outputs))
 
@@ -133,7 +140,7 @@ class Depth:
     # From the order of kernels to a schedule.
 
     def _choice(self, repeats: list[list[int]]) -> Choice:
-        writer = _Writer(self._loops, self._inlined)
+        writer = _Writer(self._loops, self._inlined, self._shared)
         repeated = {self._nodes[index] for again in repeats for index in again}
         for node, again in zip(self._nodes, repeats, strict=True):
             writer.repeat([self._nodes[index] for index in again])
@@ -154,9 +161,11 @@ class Depth:
 class _Writer:
     """Lists steps. One that runs again gets slots of its own, which later steps read."""
 
-    def __init__(self, loops: dict[Node, Loop], inlined: dict[Node, list[Node]]) -> None:
+    def __init__(
+        self, loops: dict[Node, Loop], inlined: dict[Node, list[Node]], shared: set[Node]
+    ) -> None:
         self.steps: list[Node] = []
-        self.loops, self._inlined = dict(loops), inlined
+        self.loops, self._inlined, self._shared = dict(loops), inlined, shared
         self.repeated: set[Node] = set()
         self._current: dict[Slot, Slot] = {}
         self._fused: dict[tuple[Any, ...], list[Slot]] = {}
@@ -168,7 +177,7 @@ class _Writer:
 
     def first(self, node: Node, is_last: bool) -> None:
         """Adds a kernel's first run."""
-        self._add(node, self._operands(node, {}), node.outputs)
+        self._kernel(node, {}, node.outputs)
         own = [*self._inlined[node], node]
         for slot in (slot for inner in own for slot in inner.inputs):
             self._unread.pop(slot, None)
@@ -182,10 +191,11 @@ class _Writer:
 
     def repeat(self, nodes: list[Node]) -> None:
         """Adds kernels that run again. They wait, or XLA would merge them with their first runs."""
-        if nodes and not self._turning_depth:
-            self._turning_depth = self._deepest
-        if nodes and self._latest and self._unread:
-            self._fence(self._latest)
+        if not nodes:
+            return
+        self._turning_depth = self._turning_depth or self._deepest
+        unread, self._unread = list(self._unread), {}
+        self._fence([self._latest, *unread] if self._latest and unread else [], unfused)
         fresh: set[Slot] = set()
         waited: dict[Slot, Slot] = {}
         for node in nodes:
@@ -195,20 +205,19 @@ class _Writer:
             if node not in self.loops:  # Each loop waits for the one before.
                 self._wait([slot for slot in reads if slot not in fresh], waited)
             outputs = list(map(_another, node.outputs))
-            self.repeated.add(self._add(node, self._operands(node, waited), outputs))
-            self._current.update(zip(node.outputs, outputs, strict=True))
+            self.repeated.add(self._kernel(node, waited, outputs))
             fresh.update(node.outputs)
+        self._fence([*filter(_can_be_awaited, nodes[-1].outputs), *unread] if unread else [])
 
-    def _fence(self, latest: Slot) -> None:
-        """Lets the latest result wait for the unread. XLA heeds only those that it hands on."""
-        slots = [latest, *(s for s in self._unread if s is not latest and _can_wait(s, latest))]
-        self._unread.clear()
+    def _fence(self, slots: list[Slot], on_sums: Callable[[Any], Any] = lambda x: x) -> None:
+        """Lets the readers of each slot wait for all. XLA heeds only those that are handed on."""
+        slots = [slot for slot in dict.fromkeys(slots) if _can_wait(slot, slots[0])]
 
         def run(_: Piece, *xs: Any) -> Any:
             pairs = zip(slots, xs, strict=True)
-            return lax.optimization_barrier([unfused(x) if _is_sum(s) else x for s, x in pairs])
+            return lax.optimization_barrier([on_sums(x) if _is_sum(s) else x for s, x in pairs])
 
-        self._current.update(self._handed(slots, [], run))
+        self._current.update(self._handed(slots, [], run) if slots else {})
 
     def _wait(self, slots: list[Slot], waited: dict[Slot, Slot]) -> None:
         if (latest := self._latest) is None:
@@ -223,6 +232,13 @@ class _Writer:
 
     def now(self, slots: list[Slot]) -> list[Slot]:
         return [self._current.get(slot, slot) for slot in slots]
+
+    def _kernel(self, node: Node, waited: dict[Slot, Slot], outputs: list[Slot]) -> Node:
+        """Adds one run of a kernel. XLA must read its shared results, and not fuse it again."""
+        added = self._add(node, self._operands(node, waited), outputs)
+        self._current.update(zip(node.outputs, outputs, strict=True))
+        self._fence(node.outputs if node in self._shared else [])
+        return added
 
     def _operands(self, node: Node, waited: dict[Slot, Slot]) -> list[Slot]:
         """Adds the operations that are fused into a kernel, and returns what it reads."""

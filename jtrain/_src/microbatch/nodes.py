@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jtrain._src.core.extend import source_info_util
 from jtrain._src.core.spaces import moved, on_device
 from jtrain._src.microbatch.cuts import Cut, Form, Piece
 from jtrain._src.microbatch.graph import PLACING, Op, Value
@@ -142,7 +143,9 @@ def read(slots: Iterable[Slot], env: dict[Slot, Any]) -> list[Any]:
 def evaluate(nodes: Iterable[Node], piece: Piece, env: dict[Slot, Any]) -> None:
     for node in nodes:
         run = _run_on_device if _computes_on_host(node) else _run
-        env.update(zip(node.outputs, run(node, piece, read(node.inputs, env)), strict=True))
+        # A loop that is made anew here keeps the user's line, for a plan of this piece to name.
+        with source_info_util.user_context(node.op.origin if node.op else None):
+            env.update(zip(node.outputs, run(node, piece, read(node.inputs, env)), strict=True))
 
 
 def _computes_on_host(node: Node) -> bool:
