@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 
 import jtrain as jt
-from jtrain.demo import machine, model, promise
+from jtrain.demo import fitting, machine, model, promise
 from jtrain.demo.data import load
 
 
@@ -67,7 +67,9 @@ def _run(options: argparse.Namespace) -> int:
     )
     if infos:
         print(f"\nGradients of the last step\n{jt.format_stats(infos[-1].grad_stats)}")
-    print(f"\n{promise.split_table(state.params, state.model_state, data.test)}")
+    print(f"\n{promise.split_table(state.params, state.model_state, data.test)}\n")
+    for line in fitting.report():
+        print(line, flush=True)
     return 0
 
 

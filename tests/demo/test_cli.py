@@ -39,10 +39,13 @@ def test_digits(monkeypatch, tmp_path):
     assert float(re.search(r"accuracy ([\d.]+)% on 360", out)[1]) >= 97
     assert re.search(r"epoch 10: .* \[lr=\S+ clips=\d+ updates=12\]", error)
     assert "conv2/weight" in out
-    exact, inexact = (float(line.split()[-1]) for line in out.splitlines()[-2:])
+    table, fitted = out.split("\n\n")[-2:]
+    exact, inexact = (float(line.split()[-1]) for line in table.splitlines()[-2:])
     assert exact < 1e-3 < 1e-2 < inexact
-    whole, cut, _ = map(float, re.findall(r"([\d.]+) MiB", out))
+    whole, cut, _ = map(float, re.findall(r"([\d.]+) MiB", table))
     assert cut < whole / 4
+    plain, taken = re.search(r"(?s)needs (\d+) GiB.* ([\d.]+) MiB of temporary", fitted).groups()
+    assert int(plain) >= 8 and float(taken) <= 64 and float(fitted.split()[-1]) < 1e-4
 
 
 def test_sigterm_saves_and_the_run_resumes_with_the_same_settings_only(tiny, tmp_path):

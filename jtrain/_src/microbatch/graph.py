@@ -114,7 +114,7 @@ class Op:
         frames = [frame for at in (self.origin, *self.callers) if at for frame in at.frames]
         own = (f for f in frames if not f.file_name.startswith(_LIBRARIES))
         places = (f"{file(f.file_name)}:{f.line_num} ({f.function_name})" for f in own)
-        line = next(places, None) or source_info_util.summarize(self.eqn.source_info)
+        line = next(places, None) or file(source_info_util.summarize(self.eqn.source_info))
         largest = max(self.inputs + self.outputs, key=lambda value: value.nbytes, default="")
         return f"{self.name} of {largest} at {line}"
 
