@@ -30,6 +30,7 @@ plugins:
 nav:
   - Home: index.md
   - Guides:
+      - fit.md
       - microbatch.md
       - libraries.md
       - training.md
