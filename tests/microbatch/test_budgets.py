@@ -13,7 +13,9 @@ import optax
 import pytest
 
 import jtrain as jt
+from jtrain._src.microbatch.compiler import Compiler
 from jtrain._src.microbatch.schedule import Scheduler
+from jtrain._src.microbatch.search import Space
 from tests.microbatch import models
 from tests.support import assert_close, compilations, mesh_of, spread, temporary_bytes
 
@@ -328,3 +330,25 @@ def test_pieces_never_take_more_memory_than_the_whole_function(fn, args):
         assert temporary_bytes(jax.jit(cut), *args) <= whole
     both = jt.microbatch(fn, micro_batches=4, memory=2**30)
     assert temporary_bytes(jax.jit(both), *args) <= whole
+
+
+def test_a_refusal_for_many_joins_makes_few_schedules_and_names_a_budget_that_holds(monkeypatch):
+    def loss(weights, x):
+        for w in weights:
+            x = jnp.tanh(x @ w - (x @ w).mean(0, keepdims=True))
+        return x.sum()
+
+    lengths, measure = [], Space.measured
+
+    def counting(self, schedule, count):
+        lengths.append(sum(len(loop.nodes) for loop in schedule.loops))
+        return measure(self, schedule, count)
+
+    monkeypatch.setattr(Space, "measured", counting)
+    monkeypatch.setattr(Compiler, "temporaries", lambda *_: None)  # XLA would take a minute.
+    args = [np.ones((16, 16), np.float32)] * 70, np.ones((1024, 16), np.float32)
+    with pytest.raises(ValueError, match="Nothing fits") as refusal:
+        jt.microbatch(jax.grad(loss), memory=1000).plan(*args)
+    assert len(lengths) <= 4 and max(lengths) < 30_000
+    plan = jt.microbatch(jax.grad(loss), memory=least_of(refusal.value)).plan(*args)
+    assert plan.memory < plan.whole_memory / 10

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from jtrain._src.microbatch import costs
@@ -17,6 +17,10 @@ from jtrain._src.microbatch.nodes import Kind, Node, Program, Slot
 from jtrain._src.microbatch.storing import PRICES, Network
 from jtrain._src.targets.cpu import CPU
 from jtrain._src.targets.target import Cost, Habits, Target
+
+# What a loop computes again is written out in it. The loops may grow by this factor, and by so many
+# operations, since XLA's time grows with their length, and that with the square of the joins.
+_GROWTH, _SHORT = 2, 20_000
 
 
 @dataclasses.dataclass(eq=False)
@@ -140,6 +144,9 @@ class Scheduler:
         self.schedule, self._loop = functools.cache(self._schedule), functools.cache(self._build)
         self._peak, self.around = functools.cache(self._inside), functools.cache(self._around)
         self._turn = functools.cache(self._tally)
+        # Loops that differ only in what waits beside them hold the same inside.
+        self._peak_of = functools.cache(functools.partial(Peak, habits=target.habits))
+        self.is_too_long = functools.cache(self._is_too_long)
         self._usual = self._whole_cost(self._between)
 
     def cost(self, node: Node) -> Cost:
@@ -188,21 +195,37 @@ class Scheduler:
         loads = self.around(self.bare).loads(piece, held)
         return highest(load for load in loads if load[0] < load[1])
 
+    def largest_join(self, piece: Piece) -> float:
+        """Returns the bytes of one value that exists whole, however the rest is planned."""
+        returned = set(self.program.outputs)
+        joined = (join.outputs[0] for joins in self._joins for join in joins)
+        sizes = (held_between(piece, self.target.habits, x, x in returned) for x in joined)
+        return max(sizes, default=0)
+
     def _schedule(self, cap: float, lowest: int = 0) -> Schedule:
+        loops = tuple(self._backwards(cap, lowest))[::-1]
+        inner = [(node, tuple(s.schedule(cap) for s in each)) for node, each in self._inner.items()]
+        return Schedule(self.program, loops, self._between, tuple(inner))
+
+    def _is_too_long(self, cap: float, lowest: int = 0) -> bool:
+        """Says whether a schedule would take too long to compile, without making all of it."""
+        shortest = sum(len(loop.nodes) for loop in self.schedule(math.inf).loops)
+        lengths = itertools.accumulate(len(loop.nodes) for loop in self._backwards(cap, lowest))
+        return any(length > _GROWTH * shortest + _SHORT for length in lengths)
+
+    def _backwards(self, cap: float, lowest: int) -> Iterator[Loop]:
         """Goes from the last loop to the first, since each must deliver what later ones load.
 
         A byte is stored only if that saves more work than the `lowest` of the `PRICES`.
         """
-        network, loops = self._network, []
+        network = self._network
         after: frozenset[int] = frozenset()
         price = 0
         for index in reversed(range(self.passes)):
             joined = network.nearest(join.inputs[0] for join in self._joins[index])
             price, before = self._within(cap, index, joined | after, lowest, price)
-            loops.append(loop := self._loop(index, before, after))
+            yield (loop := self._loop(index, before, after))
             after = (before & after) | network.nearest(loop.loads)
-        inner = [(node, tuple(s.schedule(cap) for s in each)) for node, each in self._inner.items()]
-        return Schedule(self.program, tuple(loops[::-1]), self._between, tuple(inner))
 
     def _build(self, index: int, before: frozenset[int], after: frozenset[int]) -> Loop:
         """Returns the loop that leads from what is stored before it to what is stored after."""
@@ -298,7 +321,7 @@ class Scheduler:
         return [(a & b) - used for a, b, used in zip(before, after, own, strict=True)]
 
     def _inside(self, loop: Loop) -> Peak:
-        return Peak(loop.nodes, loop.results, self.target.habits)
+        return self._peak_of(tuple(loop.nodes), tuple(loop.results))
 
     def _around(self, schedule: Schedule) -> Peak:
         return Peak(schedule.steps, schedule.program.outputs, self.target.habits, is_body=False)

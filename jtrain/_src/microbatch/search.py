@@ -27,8 +27,8 @@ _HOPELESS = 16
 MARGIN = 1.2
 # Choices that differ by less than this count as equal, and the simpler is taken.
 _CLOSE = 1.05
-# Each cap is this fraction of the one before.
-_STEP = 0.85
+# Each cap is this fraction of the one before. With very many passes, fewer caps are tried.
+_STEP, _DEEP_STEP = 0.85, 0.7
 # Operations stay whole while they make less than one of these fractions of the whole peak.
 _SMALL = 1 / 64, 1 / 4096
 # With a count alone, they also make less than one of so many parts of a piece's share, or so few
@@ -47,6 +47,11 @@ _RESORTS = 3
 _FEW_PASSES = 4
 # So many neighbours of a count are tried for one that divides the rows better.
 _NEIGHBOURS = 256
+# With more operations or passes than these, each partition or schedule takes about a second to
+# make. So fewer are tried for the least memory.
+_MANY_OPERATIONS, MANY_PASSES = 3000, 64
+# With more passes than these, a partition is deep, and none of its parts is planned again.
+_DEEP = 128
 
 
 class Choice(NamedTuple):
@@ -94,7 +99,7 @@ class Search:
         graph = flatten(jaxpr)
         program, cost = whole(graph), costs.total(map(costs.of_op, graph.ops))
         self.largest = max((v.nbytes for op in graph.ops for v in op.outputs), default=0)
-        self.work = costs.work(cost) or 1
+        self.work, self.is_long = costs.work(cost) or 1, len(graph.ops) > _MANY_OPERATIONS
         self.peak = Peak(program.nodes, program.outputs, target.habits, False).at(Piece(1))
         seconds = target.rates.seconds(cost)
         self.whole = Choice(None, 1, 1.0, seconds, math.ceil(self.peak) + held)
@@ -130,6 +135,9 @@ class Search:
         """
         if count == self.devices == 1:
             return [self.whole]
+        if self.is_long or self.space(_SMALL[0], count).scheduler.passes > MANY_PASSES:
+            found = [self.space(_SMALL[-1], count).lowest(), self.whole]
+            return [min(found, key=lambda choice: choice.memory)]
         coarse = self.space(_SMALL[0], count)
         space = self.beside(coarse.least().memory, count, _SMALL[-1])
         best = min(coarse.least(), space.least(), key=lambda choice: choice.memory)
@@ -171,6 +179,7 @@ class Space:
         self.rows = -(-rows // search.devices)
         counts = [n for n in _counts(self.rows) if n > 1 or search.devices > 1]
         self.counts = [min(count, self.rows)] if count else counts or [1]
+        self.is_deep = scheduler.passes > _DEEP
         self._choice = functools.cache(self.measured)
 
     @functools.cached_property
@@ -179,8 +188,9 @@ class Space:
         if self.counts == [1]:
             return [math.inf]
         top = self.scheduler.stored(self.scheduler.schedule(math.inf))
-        steps = math.ceil(math.log(max(top / self.scheduler.finest, 1), 1 / _STEP))
-        return [math.inf, *(top * _STEP**i for i in range(1, steps + 1)), *[0] * bool(top)]
+        step = _DEEP_STEP if self.is_deep else _STEP
+        steps = math.ceil(math.log(max(top / self.scheduler.finest, 1), 1 / step))
+        return [math.inf, *(top * step**i for i in range(1, steps + 1)), *[0] * bool(top)]
 
     @functools.cached_property
     def floor(self) -> float:
@@ -201,6 +211,9 @@ class Space:
         return Choice(schedule, count, work, self.scheduler.seconds(schedule, piece), nbytes)
 
     def _work(self, cap: float, count: int) -> float:
+        """Returns the relative work, which is infinite for a schedule that is too long."""
+        if self.scheduler.is_too_long(cap):
+            return math.inf
         piece = Piece(count, self.search.devices)
         return self.scheduler.total_work(self.scheduler.schedule(cap), piece) / self.search.work
 
@@ -223,6 +236,11 @@ class Space:
     def least(self) -> Choice:
         """Returns the least memory at any work that is not hopeless."""
         return min(self.choices(self.counts[-1:]), key=lambda choice: choice.memory)
+
+    def lowest(self) -> Choice:
+        """Guesses the least memory: the thinnest pieces, at the lowest cap that is not hopeless."""
+        first = bisect.bisect(self.caps, _HOPELESS, lo=1, key=lambda cap: self._work(cap, 1))
+        return self.at(self.caps[first - 1], self.counts[-1])
 
     def worthwhile(self, caps: list[float], count: int, most: float) -> list[float]:
         """Returns the caps within a limit on work, without trying the lowest, which are slow."""
@@ -258,12 +276,15 @@ class Space:
         if scheduler.schedule(math.inf).inner:
             return None  # A body that is planned in place has its own loops, which stay there.
 
-        def passes_little(price: int) -> bool:
+        def is_far_enough(price: int) -> bool:
+            if scheduler.is_too_long(math.inf, price):
+                return True
             own = (loop.loads + loop.stores for loop in scheduler.schedule(math.inf, price).loops)
             most = max(sum(slot.value.nbytes for slot in slots) for slots in own)
             return most <= nbytes * self.search.devices
 
-        if (price := bisect.bisect(range(len(PRICES)), False, key=passes_little)) == len(PRICES):
+        price = bisect.bisect(range(len(PRICES)), False, key=is_far_enough)
+        if price == len(PRICES) or scheduler.is_too_long(math.inf, price):
             return None
         schedule = scheduler.schedule(math.inf, price)
 

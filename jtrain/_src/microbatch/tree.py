@@ -20,7 +20,7 @@ from jtrain._src.microbatch.graph import flatten
 from jtrain._src.microbatch.refining import Refinement
 from jtrain._src.microbatch.run import Devices
 from jtrain._src.microbatch.schedule import Refined, Scheduler
-from jtrain._src.microbatch.search import MARGIN, Choice, Search, Space
+from jtrain._src.microbatch.search import MANY_PASSES, MARGIN, Choice, Search, Space
 from jtrain._src.microbatch.steps import Rearranged, rearrangements
 
 # So many other axes are tried, and fewer if that would mean partitioning more operations than so.
@@ -33,6 +33,8 @@ _CAPS = 3
 _ONE_LOOP = 1 / 4
 # To find the least memory, the budget is cut by each of these in turn, for as long as a plan fits.
 _DESCENT = 1 / 8, 1 / 2, 9 / 10
+# If the named axis leaves less than this share of a long function's memory, a refusal names that.
+_LEAN = 1 / 256
 # No plan does more than so many times the function's work.
 _HOPELESS = 16
 
@@ -74,17 +76,26 @@ class Tree:
         One along the named axis alone goes first, since that is what the user expects.
         """
         alone = self.named.fastest(count, memory, aim) if self._is_cut(count) else None
-        return alone or self._deeper(count, _rounded(memory), aim)
+        # A long function's further cuts start from the partition that was just made.
+        return alone or self._deeper(count, memory if self.named.is_long else _rounded(memory), aim)
 
     def leanest(self, count: int | None, slack: float) -> list[Choice]:
         """Returns a few choices, of which XLA is likely to give one the least memory of all."""
         found = self.named.leanest(count, slack) if self._is_cut(count) else [self.whole]
         best = found[0]
-        for share in _DESCENT:
+        for share in self._descent(best):
             while choice := self._deeper(count, _rounded(aim := int(best.needs * share)), aim):
                 best = choice
         leaner = [] if best is found[0] else [best]
         return leaner + [choice for choice in found if choice.memory <= best.memory * slack]
+
+    def _descent(self, named: Choice) -> Sequence[float]:
+        """Each step plans the function anew, so a long one takes few of them, or none."""
+        if named.schedule and len(named.schedule.loops) > MANY_PASSES:
+            return ()
+        if not self.named.is_long:
+            return _DESCENT
+        return () if named.memory < self.whole.memory * _LEAN else _DESCENT[:-1]
 
     def fitting(self, aim: int) -> Choice | None:
         """Returns the fastest choice for a part, which has no named axis."""
@@ -97,7 +108,9 @@ class Tree:
         best = None
         if is_cut := self._is_cut(count):
             space = self.named.beside(memory, count)
-            best = self._inside_pieces(space, aim) or _over_depth(space, aim)
+            best = self._further(space, aim)
+            if space.is_deep:  # What its passes store takes the memory, and is cut already.
+                return best
         # A count that was asked for, and a mesh, bind the outermost cut to the named axis.
         if not is_cut or (count is None and self.devices == 1):
             apart = _fastest([self._in_place(aim), self._depth.within(aim)])
@@ -121,7 +134,7 @@ class Tree:
             found = _fastest([found, search.fastest(None, memory, aim, limit)])
         outer = [] if found or rival else self._others[:_OUTER_AXES]
         spaces = (search.beside(memory, None) for search in outer)
-        further = (self._inside_pieces(x, aim) or _over_depth(x, aim) for x in spaces)
+        further = (self._further(space, aim) for space in spaces)
         return found or next(filter(None, further), None)
 
     def _without_checkpoints(self, count: int | None, memory: int, aim: int) -> Choice | None:
@@ -145,6 +158,13 @@ class Tree:
         many = min(_MOST_AXES, max(_MOST_OPERATIONS // max(len(graph.ops), 1), 1))
         return [self._searching(named.jaxpr, axes, self.held) for axes in new[:many]]
 
+    def _further(self, space: Space, aim: int) -> Choice | None:
+        """Returns a choice that does more than cut along one axis."""
+        if space.is_deep:
+            joins_fit = space.scheduler.largest_join(space.piece(space.counts[-1])) <= aim
+            return _over_depth(space, aim) if joins_fit else None
+        return self._inside_pieces(space, aim) or _over_depth(space, aim)
+
     def _inside_pieces(self, space: Space, aim: int) -> Choice | None:
         """Cuts along one axis, and plans again the stretches that are still too large."""
         if self._room.cuts < 2:
@@ -152,6 +172,8 @@ class Tree:
         search, parts = space.search, self._parts(self._room.cuts - 1)
 
         def refined(cap: float, count: int, loops: bool) -> Choice | None:
+            if space.scheduler.is_too_long(cap):
+                return None
             choice = space.at(cap, count)
             if not (choice.schedule and choice.schedule.loops):
                 return None
