@@ -45,6 +45,8 @@ _RECOMPUTING = 1 / 16
 _SIZEABLE = 1 / 16
 # The reduction of a softmax or a norm follows its operand within so many operations.
 _LOOKAHEAD = 16
+# XLA may copy a product's operand into another layout, so this much of it counts as held again.
+_LAYOUT_COPY = 1 / 2
 # Where a join is allowed, shares of a sum pass through these alone, which add no work to a piece.
 _PASS_SHARES = {"add_any", "transpose", "reshape", "copy"}
 
@@ -363,8 +365,8 @@ class Partition:
         if small and not self._delays_if_whole(op, way):
             return None
         whole_cost = sum(self._cost(value, None) for value in op.inputs) + nbytes(op.outputs)
-        if op.name in PRODUCTS:  # XLA may copy an operand into another layout.
-            whole_cost += max(value.nbytes for value in op.inputs) / 2
+        if op.name in PRODUCTS:
+            whole_cost += max(value.nbytes for value in op.inputs) * _LAYOUT_COPY
         if least <= whole_cost:
             return way
         # A total that only pieces add to is never worse than stacking what they would add.
