@@ -233,7 +233,7 @@ FAMILIES = [
 WITH_EDGE_CASES = [*FAMILIES, *(narrow, infinite, sliced_loop, shifted_whole) * 4]
 
 
-def program(seed, steps=7, families=FAMILIES):
+def program(seed, steps=7, families=FAMILIES, differentiated=True):
     """Returns `fn(w, x)`, with a value, an array and both gradients, and its arguments."""
     rng = np.random.default_rng(seed)
     shape = (rng.choice([7, 12, 16]), *rng.integers(2, 7, rng.integers(1, 3)))
@@ -248,4 +248,4 @@ def program(seed, steps=7, families=FAMILIES):
         return jnp.mean(jnp.sin(arrays[-1])) * jnp.mean(arrays[-3] ** 2), arrays[-2]
 
     args = weights(rng, shape[-1], 4), rng.normal(size=shape)
-    return jax.value_and_grad(loss, (0, 1), has_aux=True), args
+    return jax.value_and_grad(loss, (0, 1), has_aux=True) if differentiated else loss, args

@@ -1,10 +1,14 @@
 """Seeded random programs give the same results in pieces as whole."""
 
 import jax
+import jax.numpy as jnp
 import pytest
+from jax import lax
 
 import jtrain as jt
-from jtrain._src.microbatch import plan, search
+from jtrain._src.core.extend import core
+from jtrain._src.core.jaxprs import hoisted
+from jtrain._src.microbatch import plan, search, steps
 from tests.microbatch.programs import FAMILIES, WITH_EDGE_CASES, program
 from tests.support import assert_close, mesh_of
 
@@ -29,3 +33,33 @@ def test_a_random_program_in_the_least_memory(seed, x64, monkeypatch):
     mesh = mesh_of(2) if seed % 5 == 0 else None
     cut = jt.microbatch(fn, memory=1, micro_batches=[None, None, 2][seed % 3], mesh=mesh)
     assert_close(cut(*args), jax.jit(fn)(*args))
+
+
+@pytest.mark.parametrize("seed", [200, 203, 205, 224])
+def test_a_deep_random_program_that_is_computed_again(seed, x64, monkeypatch):
+    def leanest(tree, *_):
+        aims = (int(tree.whole.memory * share) for share in (0.4, 0.6, 0.8, 1, 1.15))
+        return next(filter(None, map(tree._depth.within, aims)))
+
+    monkeypatch.setattr(plan, "within", leanest)
+    fn, args = program(seed, steps=20, families=WITH_EDGE_CASES if seed % 2 else FAMILIES)
+    assert_close(jt.microbatch(fn, memory=1)(*args), jax.jit(fn)(*args))
+
+
+@pytest.mark.parametrize("seed", range(300, 304))
+def test_random_steps_that_are_computed_again(seed, x64):
+    body, (w, x) = program(seed, steps=4, differentiated=False)
+
+    def loss(w, x):
+        def step(x, push):
+            value, _ = body(w, x)
+            return jnp.sin(x + value) + push, value
+
+        end, values = lax.scan(step, x, jnp.arange(11) / 11, reverse=bool(seed % 2))
+        return end.sum() + values @ values
+
+    fn = jax.grad(loss) if seed % 4 else jax.grad(lambda *args: jax.grad(loss)(*args).std())
+    traced, consts = hoisted(jax.make_jaxpr(fn)(w, x))
+    form = steps.rearrangements(traced)[-1 - seed % 2]
+    assert form.blocks
+    assert_close(jax.jit(core.jaxpr_as_fun(form.traced()))(*consts, w, x)[0], jax.jit(fn)(w, x))

@@ -216,7 +216,7 @@ class Tree:
     @functools.cached_property
     def _uncut(self) -> Choice:
         """The whole function, as a schedule without loops."""
-        program = partition(self.named.jaxpr, self.named.axes, math.inf, 1)
+        program = partition(self.named.jaxpr, [None] * len(self.named.axes), math.inf, 1)
         return self.whole._replace(schedule=Refined(program, (), [program.nodes]))
 
     @functools.cached_property
