@@ -95,3 +95,14 @@ def test_a_check_in_a_loop_raises_only_for_a_real_example():
     assert_close(in_pieces(fn, 3, x), -7.0)
     with pytest.raises(Exception, match="below zero"):
         jax.block_until_ready(in_pieces(fn, 3, x.at[-1].add(-1)))
+
+
+def test_a_solve_whose_steps_the_batch_shares_takes_no_more_memory_than_whole():
+    def loss(params, x):
+        options = {"stepsize_controller": diffrax.PIDController(1e-4, 1e-6), "max_steps": 512}
+        solution = diffrax.diffeqsolve(DRIFT, diffrax.Heun(), 0, 1, 0.1, x, params, **options)
+        return jnp.mean(solution.ys**2)
+
+    with pytest.warns(UserWarning, match="saves little memory"):
+        share = compared(jax.grad(loss), (normal(4, 64) / 2, normal(64, 4) / 16), normal(256, 4))
+    assert share <= 1.1

@@ -23,6 +23,8 @@ _WORTH = 1.04
 _GAMBLES = (_DOUBT, 1.25), (MARGIN, _WORTH)
 # XLA's count leaves out what its libraries allocate, so it may undercut the estimate only so far.
 _TRUSTED = 2
+# The estimate can be off by this factor for a loop in place, whose carry XLA may or may not copy.
+_IN_PLACE_MARGIN = 2
 # Less than this share of a budget is not worth another search.
 _UNUSED = 1 / 8
 
@@ -102,7 +104,8 @@ def exceeds_whole(search: Search, compiler: Compiler, choice: Choice) -> bool:
     if search.devices > 1 and not choice.schedule.program.uncut:
         return False
     own, whole = choice.memory - search.held, search.whole.memory - search.held
-    if own <= FEW_BYTES or own * MARGIN <= whole:
+    margin = _IN_PLACE_MARGIN if choice.schedule.inner else MARGIN
+    if own <= FEW_BYTES or own * margin <= whole:
         return False
     own, whole = (_counted(search, compiler, c).memory for c in (choice, search.whole))
     return own > whole + FEW_BYTES

@@ -239,7 +239,7 @@ class Space:
 
     def lowest(self) -> Choice:
         """Guesses the least memory: the thinnest pieces, at the lowest cap that is not hopeless."""
-        first = bisect.bisect(self.caps, _HOPELESS, lo=1, key=lambda cap: self._work(cap, 1))
+        first = bisect.bisect(self.caps, False, lo=1, key=lambda c: self._work(c, 1) > _HOPELESS)
         return self.at(self.caps[first - 1], self.counts[-1])
 
     def worthwhile(self, caps: list[float], count: int, most: float) -> list[float]:
