@@ -22,9 +22,11 @@ import numpy as np
 import jtrain as jt
 from benchmarks import stock
 
+_FUSED = stock.Transformer(attention=stock.cudnn_attention)
 # Each has `scale` times the examples that it has in `stock.PROBLEMS`, and its count of pieces.
 PROBLEMS: dict[str, tuple[Callable[[int], stock.Problem], int]] = {
     "language model": (lambda scale: _repeated(stock.language(stock.Transformer()), scale), 8),
+    "cuDNN attention": (lambda scale: _repeated(stock.language(_FUSED), scale), 8),
     "contrastive": (lambda scale: stock.contrastive(*stock.vector_encoder(1024 * scale)), 16),
     "6 batch norms": (lambda scale: stock.classifier(stock.Chain(6), 128 * scale, 16), 8),
     "experts": (lambda scale: _repeated(stock.language(stock.Transformer(experts=4)), scale), 8),
@@ -103,6 +105,12 @@ def _in_child(name: str, form: str, scale: int, deadline: float) -> Figures | No
     return Figures(**json.loads(done.stdout.splitlines()[-1]))
 
 
+def _has_card() -> bool:
+    """Asks another process, since this one would keep most of the card's memory to itself."""
+    code = "import jax; raise SystemExit(jax.default_backend() != 'gpu')"
+    return not subprocess.run([sys.executable, "-c", code], check=False).returncode
+
+
 def _row(name: str, form: str, own: Figures, whole: Figures) -> str:
     sizes = own.estimate, own.temporaries, own.peak
     cells = [name, f"budget 1/{BUDGET}" if own.budget else form, str(own.pieces)]
@@ -129,6 +137,9 @@ def main() -> None:
     print("| problem | form | pieces | error | ms | ratio | planned MiB | XLA's MiB | peak MiB |")
     print("|---|---|--:|--:|--:|--:|--:|--:|--:|", flush=True)
     for name in options.problems or PROBLEMS:
+        if name == "cuDNN attention" and not _has_card():
+            print(f"| {name} | needs a GPU |", flush=True)
+            continue
         for form in FORMS:
             if (own := _in_child(name, form, options.scale, deadline)) is None:
                 print(f"| {name} | {form} | out of time |", flush=True)
@@ -138,7 +149,7 @@ def main() -> None:
             if not own.error <= TOLERANCE or own.temporaries > (own.budget or own.temporaries):
                 wrong.append(f"{name} ({form})")
     if not found:
-        sys.exit("Nothing was measured in time.")
+        sys.exit("Nothing was measured.")
     print(f"\nRun on: {next(iter(found.values())).device}, with jax {jax.__version__}.")
     if wrong:
         sys.exit(f"The result or the budget is wrong for {', '.join(wrong)}.")

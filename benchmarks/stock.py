@@ -59,16 +59,27 @@ class ResNet(nn.Module):
         return nn.Dense(CLASSES)(nn.Dropout(0.2, deterministic=False)(x.mean((1, 2))))
 
 
+def cudnn_attention(query: jax.Array, key: jax.Array, value: jax.Array, **_: Any) -> jax.Array:
+    narrow = (x.astype(jnp.bfloat16) for x in (query, key, value))
+    fused = jax.nn.dot_product_attention(*narrow, is_causal=True, implementation="cudnn")
+    return fused.astype(query.dtype)
+
+
 class Block(nn.Module):
     """A transformer block. With experts, each token uses one share of the hidden units."""
 
     experts: int
     dropout: float
+    attention: Callable[..., jax.Array] = nn.dot_product_attention
 
     @nn.compact
     def __call__(self, x: jax.Array) -> tuple[jax.Array, Any]:
         attend = nn.MultiHeadAttention(
-            4, dropout_rate=self.dropout, broadcast_dropout=False, deterministic=False
+            4,
+            dropout_rate=self.dropout,
+            broadcast_dropout=False,
+            deterministic=False,
+            attention_fn=self.attention,
         )
         x = x + attend(nn.LayerNorm()(x))
         hidden, imbalance = nn.gelu(nn.Dense(4 * WIDTH)(nn.LayerNorm()(x))), 0.0
@@ -85,13 +96,15 @@ class Transformer(nn.Module):
     experts: int = 0
     dropout: float = 0.1
     checkpoint: bool = False
+    attention: Callable[..., jax.Array] = nn.dot_product_attention
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> tuple[jax.Array, Any]:
         x, penalty = nn.Embed(WORDS, WIDTH)(tokens), 0.0
         block = nn.remat(Block) if self.checkpoint else Block
         for index in range(4):
-            x, imbalance = block(self.experts, self.dropout, name=f"block{index}")(x)
+            layer = block(self.experts, self.dropout, self.attention, name=f"block{index}")
+            x, imbalance = layer(x)
             penalty += 0.1 * imbalance
         return nn.Dense(WORDS)(x), penalty
 

@@ -7,7 +7,16 @@ import optax
 from jax import lax
 from jax.experimental import pallas as pl
 
+from tests.support import ROOT
+
 BLOCK = 16
+
+
+def assert_documented(name, kept):
+    """Holds the share of the memory that was kept to its row in the manual's table."""
+    lines = (ROOT / "docs" / "libraries.md").read_text().splitlines()
+    row = next(line for line in lines if line.startswith(f"| {name} |"))
+    assert abs(float(row.split("|")[-2]) - kept) <= 0.05, f"{name} keeps {kept:.2f}"
 
 
 def normal(*shape, seed=0):

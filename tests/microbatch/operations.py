@@ -264,7 +264,10 @@ PLAIN = {
     "one key": (
         lambda: [jax.random.bits(KEY, CUBE, kind) for kind in ("uint8", "uint32", "uint64")],
     ),
-    "gamma from one key": (lambda x: jax.random.loggamma(KEY, 2 * unit(x)), (5, 2)),
+    "gamma from one key": (
+        lambda x: [draw(KEY, 2 * unit(x)) for draw in (jax.random.gamma, jax.random.loggamma)],
+        (50,),
+    ),
     "many keys": (
         lambda x: jax.vmap(
             lambda key, i: [

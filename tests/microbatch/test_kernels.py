@@ -85,6 +85,11 @@ def carrying(x, out, total):
     out[...] = total[...]
 
 
+def with_indexed_scratch(x, out, twice):
+    twice[0] = 2 * x[...]
+    out[...] = twice[0]
+
+
 def with_scratch(x, out, twice):
     twice[...] = 2 * x[...]
     out[...] = twice[...]
@@ -130,6 +135,10 @@ KERNELS = {
     "blocks of rows": (rowwise(swapping), [0]),
     "in place": (rowwise(swapping, input_output_aliases={0: 0}), [0]),
     "scratch for one step": (rowwise(with_scratch, **SCRATCH), [0]),
+    "scratch that is written at an index": (
+        rowwise(with_indexed_scratch, scratch_shapes=[pltpu.VMEM((1, 2, 4), np.float64)]),
+        [0],
+    ),
     "scratch for one row of the grid": (row_sums, [0]),
     "mapped": (lambda x: jax.vmap(rowwise(by_place))(x.reshape(5, 4, 4)), [0]),
     "it asks for its place": (rowwise(by_place), []),

@@ -99,6 +99,40 @@ def test_devices_without_rows_call_nothing():
     assert_close(got, USES["a gradient"](plain)(W, X[:5]), 1e-5)
 
 
+@pytest.mark.parametrize("runner", ["auto", "explicit", "shard_map"])
+def test_a_function_that_closes_over_weights_is_cut_on_each_device(runner):
+    def looped(w, x):
+        step = jax.checkpoint(lambda h, _: (lax.cond(w[0, 0] > 0, jnp.sin, jnp.cos, h), None))
+        return lax.scan(step, plain(w, x), length=2)[0]
+
+    def total(layer, reduce=lambda x: x):
+        return jax.value_and_grad(lambda w, x: reduce(layer(w, x).sum()))
+
+    mesh, specs = mesh_of(2, runner == "explicit"), (jax.P(), jax.P("data"))
+    args = normal(3, 64), normal(100, 3)
+    if runner == "shard_map":
+        own = total(closing(looped), lambda x: lax.psum(x, "data"))
+        cut = jax.shard_map(
+            jt.microbatch(own, micro_batches=3), mesh=mesh, in_specs=specs, out_specs=jax.P()
+        )
+    else:
+        cut = jt.microbatch(total(closing(looped)), micro_batches=3, mesh=mesh)
+    with jax.set_mesh(mesh):
+        got = jax.jit(cut)(*jax.device_put(args, specs))
+    assert_close(got, total(looped)(*args))
+
+
+def test_autocast_narrows_the_products_inside():
+    def narrow(layer):
+        return jt.autocast(lambda w, x: layer(w, x).sum(1), jnp.bfloat16)
+
+    w, x = W.astype("f4"), X.astype("f4")
+    rounded = (a.astype(jnp.bfloat16).astype(float) for a in (w, x))
+    want = plain(*rounded).sum(1)
+    assert_close(jax.jit(narrow(declared(plain)))(w, x), want, 1e-5)
+    assert_close(in_pieces(narrow(declared(plain)), 3, w, x), want, 1e-5)
+
+
 def test_a_mapped_axis_is_cut_too_and_second_derivatives_are_right():
     def penalty(f):
         slopes = jax.grad(lambda w, x: jax.vmap(f, (None, 0))(w, x).sum(), 1)
@@ -173,8 +207,10 @@ def test_shapes_that_contradict_the_declaration_are_refused(name):
         in_pieces(jt.separable(fn, **options), 2, X)
 
 
-def counts(w, x):
-    return plain(w.T, jax.random.poisson(jax.random.key(0), 1 + plain(w, x) ** 2)).sum()
+def centring(w, x):
+    hidden = lax.stop_gradient(plain(w, x))
+    hidden = lax.while_loop(lambda h: h.var() > 0.01, lambda h: (h - h.mean(0)) / 2, hidden)
+    return plain(w.T, hidden).sum()
 
 
 def permuted(w, x):
@@ -187,7 +223,13 @@ LOSSES = {
         lambda w, x: opaque([])(w, x).var(),
         r"pure_callback of .*test_separable.py:\d+ .* runs whole.*jtrain.separable",
     ),
-    "Poisson from one key": (counts, r"need values of all pieces.* \(counts\)"),
+    "a loop with a join": (centring, r"while of .*\(centring\) couples the examples at each step"),
+    "another generator": (
+        lambda w, x: (
+            plain(w, x) * jax.random.normal(jax.random.key(0, impl="rbg"), (4096, 64))
+        ).var(),
+        "random_bits of .* runs whole.* default generator",
+    ),
     "rows that the data chooses": (
         permuted,
         r"the result of tanh .* is needed whole by gather .*permuted",

@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 from tests.microbatch.forced import in_pieces
+from tests.microbatch.foreign import assert_documented
 from tests.microbatch.models import normal
 from tests.microbatch.test_loops import compared
 from tests.support import assert_close
@@ -62,11 +63,16 @@ def sinkhorn(params, x):
     return solve(PointCloud(field(params, x), normal(300, 4), epsilon=0.5)).reg_ot_cost
 
 
+SOLVERS = {"diffrax, an ODE": ode, "diffrax, an SDE": sde, "optimistix": root, "ott-jax": sinkhorn}
+
+
 @pytest.mark.filterwarnings("ignore:JAXopt is no longer maintained")
-@pytest.mark.parametrize("loss", [ode, sde, root, sinkhorn])
-def test_eight_pieces_keep_a_third_of_the_memory(loss):
+@pytest.mark.parametrize("name", SOLVERS)
+def test_eight_pieces_keep_a_third_of_the_memory(name):
     params = normal(4, 64) / 2, normal(64, 4) / 16
-    assert compared(jax.value_and_grad(loss), params, normal(203, 4)) <= 1 / 3
+    kept = compared(jax.value_and_grad(SOLVERS[name]), params, normal(203, 4))
+    assert kept <= 1 / 3
+    assert_documented(name, kept)
 
 
 @pytest.mark.every_jax

@@ -20,6 +20,7 @@ from jtrain._src.core.extend import core, linear_util, source_info_util
 from jtrain._src.core.jaxprs import equations
 from jtrain._src.core.tree import wide_dtype
 from jtrain._src.cpu.products import in_own_layout
+from jtrain._src.microbatch import declared
 
 _CUSTOM = {"custom_jvp_call", "custom_vjp_call"}
 # Only a program that holds one of these can change.
@@ -95,6 +96,8 @@ class Narrowing:
             if name == "reduce_window_max" and eqn.outvars[0] in rounded:
                 pooled = primitive.bind(args[0].astype(self._dtype), **eqn.params)
                 return [pooled.astype(args[0].dtype)]
+            if name == "jtrain_separable":
+                return self._separable(eqn, own, args)
             if name in _CUSTOM:
                 params = self._with_rules(eqn, own)
             elif name == "shard_map":
@@ -136,6 +139,15 @@ class Narrowing:
             return run(*args)
 
         return eqn.primitive.get_bind_params(eqn.params) | {"subfuns": (body,)}
+
+    def _separable(self, eqn: core.JaxprEqn, uses: list[Use], args: list[Any]) -> list[Any]:
+        """The function is narrowed whenever it is called on a piece."""
+
+        def narrowed(fn: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda *xs: Narrowing(dtype).call(lambda: fn(*xs), uses)
+
+        dtype = self._dtype
+        return declared.transformed(narrowed, args, eqn.params["jaxpr"], eqn.params["declared"])
 
     def _with_rules(self, eqn: core.JaxprEqn, uses: list[Use]) -> dict[str, Any]:
         """JAX traces a custom rule when it needs it, so each is narrowed when it is called."""

@@ -39,6 +39,7 @@ BODIES = {
     "eval_jaxpr": "jaxpr",
     "jit": "jaxpr",
     "jtrain_microbatch": "jaxpr",
+    "jtrain_separable": "jaxpr",
     "remat2": "jaxpr",
     "remat_opt": "fwd_jaxpr",
     "scan": "jaxpr",

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -82,6 +82,11 @@ def _counting(var: Any, const: Any) -> list[core.JaxprEqn]:
     traced = jax.make_jaxpr(functools.partial(progression, steps, var.aval.shape, var.aval.dtype))()
     *eqns, last = traced.eqns
     return [*eqns, last.replace(outvars=[var])] if traced.out_avals == [var.aval] else []
+
+
+def resized(aval: Any, shape: Sequence[int]) -> Any:
+    """Returns the type of an array of another shape, which no axis of a mesh need divide."""
+    return aval.update(shape=tuple(shape), sharding=aval.sharding.update(spec=jax.P()))
 
 
 def expanded(program: Any) -> Any:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jtrain._src.core.extend import Primitive, ad, batching, core, mlir
-from jtrain._src.core.jaxprs import expanded
+from jtrain._src.core.jaxprs import expanded, resized
 
 Axes: TypeAlias = tuple[int | None, ...]
 _Flat: TypeAlias = Callable[..., Sequence[Any]]
@@ -38,9 +38,11 @@ class Declared:
     cotangents: tuple[bool, ...]
     is_unchanged: Callable[[], bool]
 
-    def on_piece(self, args: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> Sequence[Any]:
-        check_shapes(results := self.fn(*args), shapes)
-        return results
+    def traced(self, avals: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> Any:
+        """Returns the program for a piece, whose results must have these shapes."""
+        program = jax.make_jaxpr(self.fn)(*avals)
+        check_shapes(program.out_avals, shapes)
+        return program
 
     def __repr__(self) -> str:
         return f"Declared{self.axes}"
@@ -60,9 +62,10 @@ def call(declared: Declared, args: Sequence[Any], traced: Any) -> list[Any]:
     return _separable_p.bind(*args, jaxpr=traced, declared=declared)
 
 
-def _derived(
+def transformed(
     transform: Callable[[_Flat], _Flat], args: Sequence[Any], jaxpr: Any, old: Declared, **new: Any
 ) -> list[Any]:
+    """Calls a transformation of a separable function. `new` is what changes in its declaration."""
     traced = jax.make_jaxpr(transform(core.jaxpr_as_fun(jaxpr)))(*args)
     if traced.effects or any(isinstance(x, jax.core.Tracer) for x in traced.consts):
         return core.jaxpr_as_fun(traced)(*args)  # A custom rule has brought these in.
@@ -114,7 +117,9 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: Any, declared: Declared) -> Any:
     marks = declared.cotangents + _pick(declared.cotangents, moving)
     args = [*primals, *_pick(tangents, moving)]
     changes = (
-        _derived(linear, args, jaxpr, declared, axes=axes, cotangents=marks) if any(floats) else []
+        transformed(linear, args, jaxpr, declared, axes=axes, cotangents=marks)
+        if any(floats)
+        else []
     )
     zeros = (ad.Zero(aval.to_tangent_aval()) for aval in _pick(jaxpr.out_avals, _not(floats)))
     return call(declared, primals, jaxpr), _merge(floats, changes, zeros)
@@ -142,7 +147,7 @@ def _transpose(cotangents: Any, *args: Any, jaxpr: Any, declared: Declared) -> A
 
     marks = _pick(declared.cotangents, known) + (True,) * sum(moving)
     operands = _pick(args, known) + _pick(cotangents, moving)
-    results = _derived(transposed, operands, jaxpr, declared, axes=axes, cotangents=marks)
+    results = transformed(transposed, operands, jaxpr, declared, axes=axes, cotangents=marks)
     return _merge(linear, results, itertools.repeat(None))
 
 
@@ -153,9 +158,7 @@ def _example(aval: Any, index: int, axes: Sequence[tuple[Axes, Axes]], args: Seq
         lengths = (x.shape[axis] for x, axis in zip(args, ins, strict=True) if axis is not None)
         if (own := outs[index]) is not None:
             shape[own] = next(lengths, shape[own])
-    if tuple(shape) == aval.shape and jax.typeof(args[0]).sharding.mesh == aval.sharding.mesh:
-        return ad.zeros_like_aval(aval)
-    return jnp.zeros(shape, aval.dtype)
+    return ad.zeros_like_aval(aval if tuple(shape) == aval.shape else resized(aval, shape))
 
 
 def _batch(axis: Any, args: Any, dims: Any, *, jaxpr: Any, declared: Declared) -> Any:
@@ -170,7 +173,9 @@ def _batch(axis: Any, args: Any, dims: Any, *, jaxpr: Any, declared: Declared) -
 
     axes = [(shifted(ins, dims), shifted(outs, first)) for ins, outs in declared.axes]
     axes.append((tuple(dims), first))
-    mapped = _derived(lambda fn: jax.vmap(fn, tuple(dims)), args, jaxpr, declared, axes=tuple(axes))
+    mapped = transformed(
+        lambda fn: jax.vmap(fn, tuple(dims)), args, jaxpr, declared, axes=tuple(axes)
+    )
     return mapped, first
 
 

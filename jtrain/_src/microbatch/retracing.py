@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jtrain._src.core.extend import core
+from jtrain._src.core.jaxprs import resized
 from jtrain._src.core.tree import is_key
 from jtrain._src.microbatch.declared import Axes, check_shapes
 from jtrain._src.microbatch.rules.factor import replaced
@@ -68,22 +69,18 @@ def traced_ahead(fn: _Flat, traced: Any, in_axes: Axes, out_axes: Axes) -> tuple
     first, along = next((i, axis) for i, axis in enumerate(in_axes) if axis is not None)
     count = traced.in_avals[first].shape[along]
 
-    def resized(avals: Any, axes: Axes, size: int) -> list[Any]:
+    def sliced(avals: Any, axes: Axes, size: int) -> list[Any]:
         return [
-            aval
-            if axis is None
-            else jax.ShapeDtypeStruct(replaced(aval.shape, axis, size), aval.dtype)
+            aval if axis is None else resized(aval, replaced(aval.shape, axis, size))
             for aval, axis in zip(avals, axes, strict=True)
         ]
 
     programs = {count: traced}
     for size in (-(-count // 2**i) for i in range(1, (count - 1).bit_length() + 1)):
         with contextlib.suppress(Exception):  # A kernel may take whole blocks alone.
-            programs[size] = jax.make_jaxpr(fn)(*resized(traced.in_avals, in_axes, size))
+            programs[size] = jax.make_jaxpr(fn)(*sliced(traced.in_avals, in_axes, size))
     for size, program in programs.items():
-        check_shapes(
-            program.out_avals, [y.shape for y in resized(traced.out_avals, out_axes, size)]
-        )
+        check_shapes(program.out_avals, [y.shape for y in sliced(traced.out_avals, out_axes, size)])
     consts = (x for program in programs.values() for x in program.consts)
     caught = {id(x): x for x in consts if isinstance(x, jax.core.Tracer)}
     places = {key: i for i, key in enumerate(caught)}

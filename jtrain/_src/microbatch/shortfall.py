@@ -10,7 +10,7 @@ from jtrain._src.microbatch import memory
 from jtrain._src.microbatch.cuts import Fold
 from jtrain._src.microbatch.graph import Op, Value, bodies, nbytes
 from jtrain._src.microbatch.nodes import Kind, Node, Slot
-from jtrain._src.microbatch.rules import RULES, foreign, pallas
+from jtrain._src.microbatch.rules import RULES, factors, foreign, pallas
 from jtrain._src.microbatch.rules.cost import FREE, VIEWS
 from jtrain._src.microbatch.rules.without import COMPILED, REASONS
 from jtrain._src.microbatch.schedule import Schedule
@@ -21,6 +21,7 @@ from jtrain._src.microbatch.search import Choice, Search
 _LOST = 1 / 4
 # A loss of fewer bytes is told only if half of the saving is gone, and an operation runs whole.
 _NOTICEABLE = 2**19
+_BUDGET = "A budget, given as memory=, may find another axis."
 _CHECK_AXES = "Check that in_axes names the batch, which by default is the last argument."
 
 
@@ -34,7 +35,9 @@ class _Cause(NamedTuple):
 
 
 def remedy(op: Op) -> str:
-    """Says in a sentence how to let the pieces through code that jtrain cannot read, or nothing."""
+    """Says in a sentence how to let the pieces through an operation, or nothing."""
+    if op.name == "random_bits":
+        return "Only JAX's default generator, a partitionable threefry, can be drawn in pieces."
     if op.name == "jtrain_separable":
         if op.params["declared"].is_unchanged():
             return "It is declared separable along another axis only."
@@ -101,8 +104,7 @@ def _causes(search: Search, schedule: Schedule) -> Iterator[tuple[_Cause, float]
         return slot not in returned and _lengths(slot.value) not in weights
 
     for op in program.uncut:
-        advice = remedy(op) or "Apply it to something smaller, if you can."
-        yield _Cause(f"{op} runs whole", advice, runs_whole=True), size(op, search)
+        yield _whole(op), size(op, search)
     readers = {slot: node for node in reversed(program.nodes) for slot in node.inputs}
     for node in program.nodes:
         if node.kind is Kind.JOIN and counts(slot := node.outputs[0]):
@@ -111,7 +113,13 @@ def _causes(search: Search, schedule: Schedule) -> Iterator[tuple[_Cause, float]
                 yield _joined(node, reader), slot.value.nbytes
         elif node.kind is Kind.WHOLE and node.op and node.op not in uncut:
             made = nbytes(slot.value for slot in node.outputs if counts(slot))
-            if made and node.op.name not in FREE:
+            if node.programs:
+                held = nbytes(slot.value for slot in node.inputs if counts(slot))
+                reason = f"{node.op} couples the examples at each step, so its arrays stay whole"
+                yield _Cause(reason, _BUDGET, runs_whole=True), held + made
+            elif made and node.op.name == "random_bits" and not factors(node.op):
+                yield _whole(node.op), made
+            elif made and node.op.name not in FREE:
                 yield _Cause(f"the pieces do not reach {node.op}", _CHECK_AXES), made
     kept = max((loop.kept for loop in schedule.loops), key=_bytes, default=[])
     if kept:
@@ -121,12 +129,17 @@ def _causes(search: Search, schedule: Schedule) -> Iterator[tuple[_Cause, float]
         yield _Cause(reason, advice, weight=1 / 2), _bytes(kept) / search.devices
 
 
+def _whole(op: Op) -> _Cause:
+    advice = remedy(op) or "Apply it to something smaller, if you can."
+    return _Cause(f"{op} runs whole", advice, runs_whole=True)
+
+
 def _joined(join: Node, reader: Node | None) -> _Cause:
-    slot, advice = join.inputs[0], "A budget, given as memory=, may find another axis."
+    slot = join.inputs[0]
     if isinstance(slot.form, Fold):
-        return _Cause(f"each piece adds to all of {_source(slot.value)}", advice)
+        return _Cause(f"each piece adds to all of {_source(slot.value)}", _BUDGET)
     user = f" by {reader.op}" if reader and reader.op else ""
-    return _Cause(f"{_source(slot.value)} is needed whole{user}", advice)
+    return _Cause(f"{_source(slot.value)} is needed whole{user}", _BUDGET)
 
 
 def _source(value: Value) -> str:

@@ -289,9 +289,22 @@ def _checkpoint(settings: Settings, op: Op, forms: list[Form]) -> Unit:
 
     def run(piece: Piece, *args: Any) -> list[Any]:
         # The barrier keeps XLA from sharing this work with the forward pass.
-        return body(piece, *(lax.optimization_barrier(args) if op.params["prevent_cse"] else args))
+        return body(piece, *(_behind_barrier(args) if op.params["prevent_cse"] else args))
 
     return Unit(Way(forms, [slot.form for slot in body.outputs], run), [body])
+
+
+def _behind_barrier(args: Sequence[Any]) -> list[Any]:
+    """In a `shard_map`, one barrier would type all values as varying wherever any one does."""
+    leaves, structure = jax.tree.flatten(list(args))
+    kinds = [jax.typeof(x).manual_axis_type.varying for x in leaves]
+    groups = {
+        kind: iter(
+            lax.optimization_barrier([x for x, k in zip(leaves, kinds, strict=True) if k == kind])
+        )
+        for kind in dict.fromkeys(kinds)
+    }
+    return jax.tree.unflatten(structure, [next(groups[kind]) for kind in kinds])
 
 
 def _request(settings: Settings, op: Op, forms: list[Form]) -> Unit:

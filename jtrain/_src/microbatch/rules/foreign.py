@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jtrain._src.core.jaxprs import resized
 from jtrain._src.microbatch.cuts import Cut, Fold, Piece, typed_as
-from jtrain._src.microbatch.graph import Op
+from jtrain._src.microbatch.graph import Op, bound, flatten
 from jtrain._src.microbatch.rules.factor import Dim, Factor, Part, Rule, Run, table
 from jtrain._src.microbatch.rules.widening import carried
 
@@ -94,7 +95,10 @@ def _separable(op: Op) -> Iterator[Factor]:
     declared = op.params["declared"]
 
     def run(part: Part, *args: Any) -> list[Any]:
-        return declared.on_piece(args, part.shapes)
+        avals = [resized(v.aval, x.shape) for v, x in zip(op.inputs, args, strict=True)]
+        with op.eqn.ctx.manager:  # The mesh and the settings of the user's own call.
+            program = declared.traced(avals, part.shapes)
+        return [jnp.asarray(x) for x in bound(flatten(program), args)]
 
     for in_axes, out_axes in declared.axes if declared.is_unchanged() else ():
         inputs = [None if axis is None else Dim(axis) for axis in in_axes]

@@ -103,9 +103,10 @@ def _starts_afresh(body: Graph, ref: Value, axis: int) -> bool:
         return False
     if first.name == "cond" and _is_first_step(first.inputs[0], axis):
         return _starts_afresh(flatten(first.params["branches"][-1], first.inputs[1:]), ref, axis)
-    if first.name != "swap" or len(first.inputs) > 2 or first.inputs[1].size != ref.size:
+    if first.name != "swap" or first.inputs[1].size != ref.size:
         return False
-    return not any(first.outputs[0] in op.inputs for op in body.ops)
+    is_fixed = all(index.constant is not None and not index.shape for index in first.inputs[2:])
+    return is_fixed and not any(first.outputs[0] in op.inputs for op in body.ops)
 
 
 def _is_first_step(flag: Value, axis: int) -> bool:

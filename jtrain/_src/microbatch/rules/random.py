@@ -17,7 +17,8 @@ from jax import lax
 from jtrain._src.core.tree import is_key
 from jtrain._src.cpu.threefry import threefry
 from jtrain._src.microbatch.cuts import typed_as
-from jtrain._src.microbatch.graph import Op, Value, flatten, nbytes
+from jtrain._src.microbatch.graph import Op, Value, nbytes
+from jtrain._src.microbatch.rules import gamma
 from jtrain._src.microbatch.rules.factor import Dim, Factor, Part, Rule, aligned, table
 from jtrain._src.targets.target import Cost
 
@@ -74,20 +75,14 @@ def _bits(op: Op) -> Iterator[Factor]:
 
 
 def _gamma(op: Op) -> Iterator[Factor]:
-    """JAX splits off a key for each element. A piece runs JAX's sampler on its own ones of them."""
+    """JAX splits off a key for each element. A piece makes its own ones of those keys."""
 
     def draw(axis: int, part: Part, keys: Any, alpha: Any) -> list[Any]:
-        sampler = functools.partial(op.eqn.primitive.impl, **op.params, use_vmap=True)
-        graph = flatten(jax.make_jaxpr(sampler)(keys, alpha))
-        split = next(step for step in graph.ops if step.name == "random_split").outputs[0]
-        words = jnp.stack(_hashed(axis, part, keys), -1).reshape(*split.shape, 2)
-        own = jax.random.wrap_key_data(words, impl="threefry2x32")
-        values = dict(zip([*graph.inputs, split], [keys, alpha, own], strict=True))
-        for step in graph.ops:
-            if step is not split.op:
-                operands = (values.get(value, value.constant) for value in step.inputs)
-                values.update(zip(step.outputs, step.replay(*operands), strict=True))
-        return [values[value] for value in graph.outputs]
+        own = jax.random.wrap_key_data(
+            jnp.stack(_hashed(axis, part, keys), -1), impl="threefry2x32"
+        )
+        with jax.threefry_partitionable(True):
+            return [gamma.gammas(own, alpha, log_space=op.params["log_space"])]
 
     yield from _each_key(op)
     if _hashes_places(op):
