@@ -89,6 +89,22 @@ def test_loops_over_positions_run_again_too(x64):
     assert_close(cut(weights, x), jax.jit(jax.grad(loss))(weights, x))
 
 
+@pytest.mark.parametrize("dense", [False, True])
+def test_convolutions_with_norms_and_dropout(x64, dense):
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            for _ in range(6):
+                h = nn.Conv(8, (3, 3), param_dtype=float)(nn.relu(nn.LayerNorm()(x)))
+                h = nn.Dropout(0.1, deterministic=False)(h)
+                x = jnp.concatenate([x, h], -1) if dense else x + h
+            return (x**2).mean()
+
+    image = normal(1, 48, 48, 8)
+    params = jax.tree.map(lambda x: normal(*x.shape), jax.eval_shape(Net().init, KEY, image))
+    fitted(jax.grad(lambda *args: Net().apply(*args, rngs=KEY)), (params, image), 2)
+
+
 class UNet(nn.Module):
     @nn.compact
     def __call__(self, x):

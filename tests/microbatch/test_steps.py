@@ -62,6 +62,18 @@ def test_a_second_run_follows_the_first_decisions_also_in_an_inner_loop():
     assert_close(replay.again(record, -x)[0][0], -first)
 
 
+def test_scanned_experts_that_gather_a_sum(x64):
+    def layer(x, w):
+        gates, chosen = lax.top_k(jax.nn.softmax(x @ w[0]), 2)
+        every = jnp.einsum("tef,efd->ted", jnp.tanh(jnp.einsum("td,edf->tef", x, w[1])), w[2])
+        x += (jnp.take_along_axis(every, chosen[..., None], 1) * gates[..., None]).sum(1)
+        return x + jax.nn.softmax(x @ x.T / 8) @ x / 4, None
+
+    weights = normal(4, 8, 4), normal(4, 4, 8, 64), normal(4, 4, 64, 8)
+    gradient = jax.grad(lambda weights, x: (lax.scan(layer, x[0], weights)[0] ** 2).mean())
+    fitted(gradient, (weights, normal(1, 256, 8)), 12)
+
+
 def test_loops_in_loops(x64):
     def loss(w, starts):
         def outer(u, start):

@@ -6,7 +6,7 @@ The steps of a schedule, whole operations and loops over pieces alike, are the k
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,12 +22,16 @@ from jtrain._src.microbatch.replaying import decides_inside, runs_once
 from jtrain._src.microbatch.rules.cost import EXPENSIVE, FUSED, PRODUCTS
 from jtrain._src.microbatch.rules.factor import Run
 from jtrain._src.microbatch.schedule import Loop, Refined, held_between
-from jtrain._src.microbatch.search import MARGIN, Choice, Space
+from jtrain._src.microbatch.search import FEW_BYTES, MARGIN, Choice, Space
 
 # The kernels' sizes only approach the estimate, so the room is corrected up to so many times.
 _TRIES = 5
 # An estimate within this share of the aim is near enough.
 _NEAR = 0.95
+# A kernel that could run more than so many kernels before its turn is made to wait.
+_EARLY = 4
+# Fused into its readers, a kernel that reads so many times what it makes would hold too much.
+_SHRINKING = 1.5
 
 
 class Depth:
@@ -177,12 +181,16 @@ class _Writer:
 
     def first(self, node: Node, is_last: bool) -> None:
         """Adds a kernel's first run."""
-        self._kernel(node, {}, node.outputs)
-        own = [*self._inlined[node], node]
-        for slot in (slot for inner in own for slot in inner.inputs):
+        reads, waited = self._reads(node), dict[Slot, Slot]()
+        depth = 1 + max((self._depths.get(slot, 0) for slot in reads), default=0)
+        # What makes much from little, such as random bits, would be made for all layers at once.
+        made, read = _ends(node, reads)
+        if depth + _EARLY < self._deepest and node not in self.loops and made > read + FEW_BYTES:
+            self._wait(reads, waited)
+        self._kernel(node, waited, node.outputs)
+        for slot in reads:
             self._unread.pop(slot, None)
         self._unread.update(dict.fromkeys(filter(_can_be_awaited, node.outputs if is_last else ())))
-        depth = 1 + max((self._depths.get(s, 0) for n in own for s in n.inputs), default=0)
         self._depths.update(dict.fromkeys(node.outputs, depth))
         self._deepest = max(self._deepest, depth)
         # What needs stored values alone could run long before, so nothing may wait for it.
@@ -195,27 +203,33 @@ class _Writer:
             return
         self._turning_depth = self._turning_depth or self._deepest
         unread, self._unread = list(self._unread), {}
-        self._fence([self._latest, *unread] if self._latest and unread else [], unfused)
+        if self._latest and unread:
+            self._fence([self._latest, *unread], firm=set(filter(_is_sum, unread)))
         fresh: set[Slot] = set()
         waited: dict[Slot, Slot] = {}
         for node in nodes:
-            own = [*self._inlined[node], node]
-            made = {slot for inner in own for slot in inner.outputs}
-            reads = {slot: None for inner in own for slot in inner.inputs if slot not in made}
             if node not in self.loops:  # Each loop waits for the one before.
-                self._wait([slot for slot in reads if slot not in fresh], waited)
+                self._wait([slot for slot in self._reads(node) if slot not in fresh], waited)
             outputs = list(map(_another, node.outputs))
             self.repeated.add(self._kernel(node, waited, outputs))
             fresh.update(node.outputs)
         self._fence([*filter(_can_be_awaited, nodes[-1].outputs), *unread] if unread else [])
 
-    def _fence(self, slots: list[Slot], on_sums: Callable[[Any], Any] = lambda x: x) -> None:
-        """Lets the readers of each slot wait for all. XLA heeds only those that are handed on."""
+    def _reads(self, node: Node) -> list[Slot]:
+        own = [*self._inlined[node], node]
+        made = {slot for inner in own for slot in inner.outputs}
+        return list({slot: None for inner in own for slot in inner.inputs if slot not in made})
+
+    def _fence(self, slots: list[Slot], firm: Container[Slot] = ()) -> None:
+        """Lets the readers of each slot wait for all. XLA heeds only those that are handed on.
+
+        The `firm` ones get a buffer even where barriers do not hold, at the price of a copy.
+        """
         slots = [slot for slot in dict.fromkeys(slots) if _can_wait(slot, slots[0])]
 
         def run(_: Piece, *xs: Any) -> Any:
             pairs = zip(slots, xs, strict=True)
-            return lax.optimization_barrier([on_sums(x) if _is_sum(s) else x for s, x in pairs])
+            return lax.optimization_barrier([unfused(x) if s in firm else x for s, x in pairs])
 
         self._current.update(self._handed(slots, [], run) if slots else {})
 
@@ -237,7 +251,9 @@ class _Writer:
         """Adds one run of a kernel. XLA must read its shared results, and not fuse it again."""
         added = self._add(node, self._operands(node, waited), outputs)
         self._current.update(zip(node.outputs, outputs, strict=True))
-        self._fence(node.outputs if node in self._shared else [])
+        if node in self._shared:
+            made, read = _ends(node, self._reads(node))
+            self._fence(node.outputs, firm=node.outputs if made * _SHRINKING <= read else ())
         return added
 
     def _operands(self, node: Node, waited: dict[Slot, Slot]) -> list[Slot]:
@@ -269,6 +285,11 @@ class _Writer:
 
 def _another(slot: Slot) -> Slot:
     return dataclasses.replace(slot)
+
+
+def _ends(node: Node, reads: list[Slot]) -> tuple[int, int]:
+    """Returns the bytes that a kernel makes, and those that it reads beside the arguments."""
+    return nbytes(s.value for s in node.outputs), nbytes(s.value for s in reads if s.value.op)
 
 
 def _is_sum(slot: Slot) -> bool:

@@ -415,9 +415,10 @@ class Partition:
     def _folds_soon(self, value: Value, form: Form) -> bool:
         """Says whether the next reduction of a value would be along this cut, as in a softmax."""
         for _ in range(_LOOKAHEAD):
-            if not isinstance(form, Cut) or not self.users[value]:
+            # The users of a value that stands in for another still name that other.
+            op = next((user for user in self.users[value][:1] if value in user.inputs), None)
+            if not isinstance(form, Cut) or op is None:
                 break
-            op = self.users[value][0]
             way = next(hints.ways(op, self.factors(op), [(op.inputs.index(value), form)]), None)
             if way is None:
                 return True

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jtrain._src.microbatch.cuts import Fold, Piece
@@ -70,7 +71,7 @@ def _for_every_value(op: Op, share: int) -> bool:
         case "gather":  # Each share would count the fill.
             fill = op.params["fill_value"]
             fills = op.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-            return not fills or fill == 0 or (fill is not None and bool(jnp.isnan(fill)))
+            return not fills or fill == 0 or (fill is not None and bool(np.isnan(fill)))
         case "scatter":  # As from `x.at[i].apply(f)`.
             return op.params["update_jaxpr"] is None
     return True
