@@ -97,6 +97,30 @@ def test_everything_cuts_inside_an_example(devices, explicit, rows, small_proces
         assert_close(jt.accumulate_grads(attention, w, None, x, memory="auto").grads, grad)
 
 
+def on_a_grid(w):
+    points = jnp.linspace(0, w[0], 1001)
+    return jax.nn.logsumexp(jnp.outer(points, points), 1).sum()
+
+
+def of_samples(w):
+    return jnp.tanh(jax.random.normal(jax.random.key(0), (50_001, 3)) * w[None]).sum(1).var()
+
+
+def of_draws(w):
+    keys = jax.random.split(jax.random.key(0), 5001)
+    return jax.vmap(lambda key: jnp.tanh(jax.random.normal(key, (40, 3)) @ w).prod())(keys).var()
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize("fn", [on_a_grid, of_samples, of_draws])
+def test_an_axis_that_no_argument_has(fn, x64):
+    w, plain = np.array([0.5, 2.0, -3.0]), jax.value_and_grad(fn)
+    fitted = jt.microbatch(plain, memory=2**18)
+    compiled = jax.jit(fitted).lower(w).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes <= 2**18
+    assert_close([compiled(w), fitted(w)], [jax.jit(plain)(w)] * 2)
+
+
 def test_the_pieces_of_the_noise_scale_keep_to_the_budget(small_process, x64):
     def noise(memory):
         options = {"micro_batches": 2, "memory": memory, "noise_scale": True}

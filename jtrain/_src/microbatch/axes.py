@@ -16,7 +16,7 @@ from jtrain._src.microbatch.rules.cost import FREE
 from jtrain._src.microbatch.rules.factor import Dim
 
 Axes: TypeAlias = tuple[int | None, ...]
-_Place: TypeAlias = tuple[Value, int]
+Place: TypeAlias = tuple[Value, int]
 
 # The values of so many shapes, the largest, suggest axes.
 _SHAPES = 8
@@ -30,13 +30,24 @@ def promising(graph: Graph) -> list[Axes]:
     One promises the bytes that cutting it finely would take off the largest values.
     """
     sources = _Sources(graph)
-    largest = {(v.shape, v.dtype): v for v in sorted(sources.values, key=lambda v: -v.nbytes)}
     promise: dict[Axes, float] = collections.defaultdict(float)
-    for value in itertools.islice(largest.values(), _SHAPES):
+    for value in sources.largest():
         starts = (sources.starts(value, axis) for axis in range(len(value.shape)))
         for length, axes in dict.fromkeys(itertools.chain(*starts)):
             promise[axes] += value.nbytes * (1 - 1 / length)
     return sorted(promise, key=promise.__getitem__, reverse=True)
+
+
+def unanchored(graph: Graph) -> list[Place]:
+    """Returns the places that the largest value's longest axis comes from, if no input has it."""
+    sources = _Sources(graph)
+    values = sources.largest()
+    length = max(values[0].shape, default=0) if values else 0
+    places = [(v, axis) for v in values for axis, own in enumerate(v.shape) if own == length]
+    if any(start for place in places for start in sources.starts(*place)):
+        return []
+    earlier = (found for place in places for found in sources.upstream(*place))
+    return [(value, axis) for value, axis in earlier if value.shape[axis] >= _SHORTEST]
 
 
 class _Sources:
@@ -50,12 +61,22 @@ class _Sources:
         self._across: dict[Value, list[tuple[Value, int]]] = collections.defaultdict(list)
         self._add(graph)
 
-    def starts(self, value: Value, axis: int) -> Iterator[tuple[int, Axes]]:
-        """Yields the inputs' axes that one axis comes from, for each length that they have."""
+    def largest(self) -> list[Value]:
+        """Returns one value of each of the largest types, the largest first."""
+        types = {(v.shape, v.dtype): v for v in sorted(self.values, key=lambda v: -v.nbytes)}
+        return list(types.values())[:_SHAPES]
+
+    def upstream(self, value: Value, axis: int) -> set[Place]:
+        """Returns an axis and all those that it comes from."""
         seen, pending = {(value, axis)}, [(value, axis)]
         while pending:
             pending += (new := set(self._before(*pending.pop())) - seen)
             seen |= new
+        return seen
+
+    def starts(self, value: Value, axis: int) -> Iterator[tuple[int, Axes]]:
+        """Yields the inputs' axes that one axis comes from, for each length that they have."""
+        seen = self.upstream(value, axis)
         by_length: dict[int, dict[int, int]] = collections.defaultdict(dict)
         for index, source in enumerate(self._inputs):
             for own, length in enumerate(source.shape):
@@ -64,7 +85,7 @@ class _Sources:
         for length, found in by_length.items():
             yield length, tuple(map(found.get, range(len(self._inputs))))
 
-    def _before(self, value: Value, axis: int) -> Iterator[_Place]:
+    def _before(self, value: Value, axis: int) -> Iterator[Place]:
         if value in self._across:
             yield from ((other, axis + by) for other, by in self._across[value] if axis + by >= 0)
         elif op := value.op:

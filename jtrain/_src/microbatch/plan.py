@@ -14,6 +14,7 @@ from jtrain._src.core.jaxprs import for_platform
 from jtrain._src.core.text import format_bytes
 from jtrain._src.cpu.convolutions import with_fast_convolutions
 from jtrain._src.microbatch import shortfall
+from jtrain._src.microbatch.anchors import anchored
 from jtrain._src.microbatch.auto import Budget, automatic
 from jtrain._src.microbatch.budget import exceeds_whole, is_ample, within
 from jtrain._src.microbatch.compiler import Compiler
@@ -126,6 +127,8 @@ def decide(
             # Nothing need be saved, so it gets the very program that no budget would give it.
             free = request._replace(micro_batches=1, memory=None, quiet=math.inf)
             return _noting(budget, decide(traced, axes, free, target, args))
+        elif found := anchored(jaxpr):
+            return _closing_over(*found, axes, request, target, args)
         else:
             wanted = within(Tree(search, Room(devices.mesh), {}), compiler, count, budget)
         in_vain = exceeds_whole(search, compiler, wanted)
@@ -155,6 +158,15 @@ def decide(
         warnings.warn(loss, stacklevel=2)
     run = functools.partial(choice.execute, jaxpr, devices)
     return _noting(budget, Decision(plan, run, compiler.jitted(choice)))
+
+
+def _closing_over(
+    jaxpr: Any, consts: Any, axes: Sequence[int | None], request: Request, target: Target, args: Any
+) -> Decision:
+    """Decides for a function whose first inputs are constants, and fills those in."""
+    args = None if args is None else [*consts, *args]
+    plan, *fns = decide(jaxpr, [*[None] * len(consts), *axes], request, target, args)
+    return Decision(plan, *(functools.partial(fn, *consts) for fn in fns))
 
 
 def _budget(request: Request, compiler: Compiler, target: Target) -> Budget | None:
