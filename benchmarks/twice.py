@@ -78,13 +78,16 @@ def convolutions(block: int) -> Pair:
     return Pair(lambda weights, x: jnp.square(layers(weights, x)).mean(), by_hand)
 
 
+def simulated(over_steps: Any, rates: Any, sources: Any) -> jax.Array:
+    """`over_steps` is like `scanned`."""
+
+    def step(field: Any, source: Any) -> Any:
+        spread = sum(jnp.roll(field, by, axis) for by in (-1, 1) for axis in (0, 1)) / 4
+        return spread + 0.1 * jnp.tanh(rates * field) * (1 - field**2) + source
+
+    return jnp.square(over_steps(step, rates, sources)).mean()
+
+
 def simulation(*blocks: int) -> Pair:
-    def loss(over_steps: Any, rates: Any, sources: Any) -> jax.Array:
-        def step(field: Any, source: Any) -> Any:
-            spread = sum(jnp.roll(field, by, axis) for by in (-1, 1) for axis in (0, 1)) / 4
-            return spread + 0.1 * jnp.tanh(rates * field) * (1 - field**2) + source
-
-        return jnp.square(over_steps(step, rates, sources)).mean()
-
     in_blocks = functools.partial(checkpointed, blocks=blocks)
-    return Pair(functools.partial(loss, scanned), functools.partial(loss, in_blocks))
+    return Pair(functools.partial(simulated, scanned), functools.partial(simulated, in_blocks))

@@ -6,32 +6,22 @@ The steps of a schedule, whole operations and loops over pieces alike, are the k
 
 import collections
 import dataclasses
-from collections.abc import Container, Iterable, Sequence
-from typing import Any
-
-import jax.numpy as jnp
-from jax import lax
+from collections.abc import Iterable, Sequence
 
 from jtrain._src.core.text import format_bytes
-from jtrain._src.cpu.ordering import after, unfused
 from jtrain._src.microbatch import costs, evicting
-from jtrain._src.microbatch.cuts import Piece
 from jtrain._src.microbatch.graph import alive, nbytes
-from jtrain._src.microbatch.nodes import Kind, Node, Slot, Wait
+from jtrain._src.microbatch.nodes import Node, Slot
+from jtrain._src.microbatch.repeating import Writer, is_sum
 from jtrain._src.microbatch.replaying import decides_inside, runs_once
 from jtrain._src.microbatch.rules.cost import EXPENSIVE, FUSED, PRODUCTS
-from jtrain._src.microbatch.rules.factor import Run
-from jtrain._src.microbatch.schedule import Loop, Refined, held_between
-from jtrain._src.microbatch.search import FEW_BYTES, MARGIN, Choice, Space
+from jtrain._src.microbatch.schedule import Refined, held_between
+from jtrain._src.microbatch.search import MARGIN, Choice, Space
 
 # The kernels' sizes only approach the estimate, so the room is corrected up to so many times.
 _TRIES = 5
 # An estimate within this share of the aim is near enough.
 _NEAR = 0.95
-# A kernel that could run more than so many kernels before its turn is made to wait.
-_EARLY = 4
-# Fused into its readers, a kernel that reads so many times what it makes would hold too much.
-_SHRINKING = 1.5
 
 
 class Depth:
@@ -89,7 +79,7 @@ class Depth:
 
     def _is_fused(self, node: Node) -> bool:
         """Says whether XLA surely computes an operation inside each kernel that reads it."""
-        if node.op is None or node.op.name not in FUSED - EXPENSIVE or _is_sum(node.outputs[0]):
+        if node.op is None or node.op.name not in FUSED - EXPENSIVE or is_sum(node.outputs[0]):
             return False
         return not any(map(self._is_kept, node.outputs))
 
@@ -144,7 +134,7 @@ class Depth:
     # From the order of kernels to a schedule.
 
     def _choice(self, repeats: list[list[int]]) -> Choice:
-        writer = _Writer(self._loops, self._inlined, self._shared)
+        writer = Writer(self._loops, self._inlined, self._shared)
         repeated = {self._nodes[index] for again in repeats for index in again}
         for node, again in zip(self._nodes, repeats, strict=True):
             writer.repeat([self._nodes[index] for index in again])
@@ -160,155 +150,6 @@ class Depth:
                 between[-1].append(node)
         choice = self._space.measured(Refined(program, tuple(loops), between), self._count)
         return choice._replace(recomputed=_described(steps, writer.repeated))
-
-
-class _Writer:
-    """Lists steps. One that runs again gets slots of its own, which later steps read."""
-
-    def __init__(
-        self, loops: dict[Node, Loop], inlined: dict[Node, list[Node]], shared: set[Node]
-    ) -> None:
-        self.steps: list[Node] = []
-        self.loops, self._inlined, self._shared = dict(loops), inlined, shared
-        self.repeated: set[Node] = set()
-        self._current: dict[Slot, Slot] = {}
-        self._fused: dict[tuple[Any, ...], list[Slot]] = {}
-        self._depths: dict[Slot, int] = {}
-        self._latest: Slot | None = None
-        self._deepest = self._turning_depth = 0
-        # Results that nothing has read yet. XLA could put off their kernels, and hold the operands.
-        self._unread: dict[Slot, None] = {}
-
-    def first(self, node: Node, is_last: bool) -> None:
-        """Adds a kernel's first run."""
-        reads, waited = self._reads(node), dict[Slot, Slot]()
-        depth = 1 + max((self._depths.get(slot, 0) for slot in reads), default=0)
-        # What makes much from little, such as random bits, would be made for all layers at once.
-        made, read = _ends(node, reads)
-        if depth + _EARLY < self._deepest and node not in self.loops and made > read + FEW_BYTES:
-            self._wait(reads, waited)
-        self._kernel(node, waited, node.outputs)
-        for slot in reads:
-            self._unread.pop(slot, None)
-        self._unread.update(dict.fromkeys(filter(_can_be_awaited, node.outputs if is_last else ())))
-        self._depths.update(dict.fromkeys(node.outputs, depth))
-        self._deepest = max(self._deepest, depth)
-        # What needs stored values alone could run long before, so nothing may wait for it.
-        if depth >= (self._turning_depth or self._deepest):
-            self._latest = next(filter(_can_be_awaited, node.outputs), self._latest)
-
-    def repeat(self, nodes: list[Node]) -> None:
-        """Adds kernels that run again. They wait, or XLA would merge them with their first runs."""
-        if not nodes:
-            return
-        self._turning_depth = self._turning_depth or self._deepest
-        unread, self._unread = list(self._unread), {}
-        if self._latest and unread:
-            self._fence([self._latest, *unread], firm=set(filter(_is_sum, unread)))
-        fresh: set[Slot] = set()
-        waited: dict[Slot, Slot] = {}
-        for node in nodes:
-            if node not in self.loops:  # Each loop waits for the one before.
-                self._wait([slot for slot in self._reads(node) if slot not in fresh], waited)
-            outputs = list(map(_another, node.outputs))
-            self.repeated.add(self._kernel(node, waited, outputs))
-            fresh.update(node.outputs)
-        self._fence([*filter(_can_be_awaited, nodes[-1].outputs), *unread] if unread else [])
-
-    def _reads(self, node: Node) -> list[Slot]:
-        own = [*self._inlined[node], node]
-        made = {slot for inner in own for slot in inner.outputs}
-        return list({slot: None for inner in own for slot in inner.inputs if slot not in made})
-
-    def _fence(self, slots: list[Slot], firm: Container[Slot] = ()) -> None:
-        """Lets the readers of each slot wait for all. XLA heeds only those that are handed on.
-
-        The `firm` ones get a buffer even where barriers do not hold, at the price of a copy.
-        """
-        slots = [slot for slot in dict.fromkeys(slots) if _can_wait(slot, slots[0])]
-
-        def run(_: Piece, *xs: Any) -> Any:
-            pairs = zip(slots, xs, strict=True)
-            return lax.optimization_barrier([unfused(x) if s in firm else x for s, x in pairs])
-
-        self._current.update(self._handed(slots, [], run) if slots else {})
-
-    def _wait(self, slots: list[Slot], waited: dict[Slot, Slot]) -> None:
-        if (latest := self._latest) is None:
-            return
-        if slots := [s for s in slots if s not in waited and _can_wait(s, latest)]:
-            waited.update(self._handed(slots, [latest], lambda _, *xs: after([*xs[:-1]], xs[-1])))
-
-    def _handed(self, slots: list[Slot], awaited: list[Slot], run: Run) -> dict[Slot, Slot]:
-        self.steps.append(node := Wait(Kind.WHOLE, self.now(slots + awaited), run))
-        node.outputs = [Slot(slot.value, None, node) for slot in slots]
-        return dict(zip(slots, node.outputs, strict=True))
-
-    def now(self, slots: list[Slot]) -> list[Slot]:
-        return [self._current.get(slot, slot) for slot in slots]
-
-    def _kernel(self, node: Node, waited: dict[Slot, Slot], outputs: list[Slot]) -> Node:
-        """Adds one run of a kernel. XLA must read its shared results, and not fuse it again."""
-        added = self._add(node, self._operands(node, waited), outputs)
-        self._current.update(zip(node.outputs, outputs, strict=True))
-        if node in self._shared:
-            made, read = _ends(node, self._reads(node))
-            self._fence(node.outputs, firm=node.outputs if made * _SHRINKING <= read else ())
-        return added
-
-    def _operands(self, node: Node, waited: dict[Slot, Slot]) -> list[Slot]:
-        """Adds the operations that are fused into a kernel, and returns what it reads."""
-        local: dict[Slot, Slot] = {}
-
-        def now(slots: list[Slot]) -> list[Slot]:
-            return [local.get(s) or waited.get(s) or self._current.get(s, s) for s in slots]
-
-        for inner in self._inlined[node]:
-            if (key := (inner, *(inputs := now(inner.inputs)))) not in self._fused:
-                self._fused[key] = list(map(_another, inner.outputs))
-                self._add(inner, inputs, self._fused[key])
-            local.update(zip(inner.outputs, self._fused[key], strict=True))
-        return now(node.inputs)
-
-    def _add(self, node: Node, inputs: list[Slot], outputs: list[Slot]) -> Node:
-        if loop := self.loops.get(node):
-            loop = loop.renamed(
-                dict(zip(node.inputs + node.outputs, inputs + outputs, strict=True))
-            )
-            node = loop.step
-            self.loops[node] = loop
-        else:
-            node = dataclasses.replace(node, inputs=inputs, outputs=outputs)
-        self.steps.append(node)
-        return node
-
-
-def _another(slot: Slot) -> Slot:
-    return dataclasses.replace(slot)
-
-
-def _ends(node: Node, reads: list[Slot]) -> tuple[int, int]:
-    """Returns the bytes that a kernel makes, and those that it reads beside the arguments."""
-    return nbytes(s.value for s in node.outputs), nbytes(s.value for s in reads if s.value.op)
-
-
-def _is_sum(slot: Slot) -> bool:
-    """The gradient of a weight that layers share is a long sum. Fused, it holds all its terms."""
-    return bool(slot.value.shape and slot.value.op and slot.value.op.name == "add_any")
-
-
-def _can_be_awaited(slot: Slot) -> bool:
-    value = slot.value
-    is_number = bool(value.nbytes) and jnp.issubdtype(value.dtype, jnp.number)
-    return is_number and slot.form is None and not value.on_host
-
-
-def _can_wait(slot: Slot, other: Slot) -> bool:
-    """Waiting must leave a constant known to XLA, and a type as it is."""
-    value = slot.value
-    if not value.nbytes or value.on_host or (value.constant is not None and not value.shape):
-        return False
-    return value.aval.manual_axis_type == other.value.aval.manual_axis_type
 
 
 def _described(steps: Iterable[Node], repeated: set[Node]) -> tuple[str, ...]:
