@@ -36,6 +36,7 @@ nav:
       - training.md
       - integrations.md
       - pytorch.md
+      - recipes.md
       - finetuning.md
       - data.md
       - sharding.md
