@@ -13,10 +13,10 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jtrain as jt
+from benchmarks.precision import ConvNet, Transformer, gradients, loss_of, on_an_h100, variables_of
 from jtrain._src.core.jaxprs import equations
 from jtrain.integrations import nnx as jnnx
-from tests.autocast.models import ConvNet, Transformer, loss_of, variables_of
-from tests.support import assert_close, assert_same, mesh_of
+from tests.support import assert_close, assert_same, mesh_of, temporary_bytes
 
 pytestmark = pytest.mark.usefixtures("broadcasting")
 narrow = functools.partial(jt.autocast, dtype=jnp.bfloat16)
@@ -73,6 +73,7 @@ PLACES = {
     "custom_jvp": with_jvp,
     "custom_vjp": with_vjp,
     "a rule alone": lambda w, h: layer(w, product_in_rule(h @ w)),
+    "relu": lambda w, h: jax.nn.relu(h @ w + 1) @ w,
     "vmap": lambda w, h: jax.vmap(layer, (None, 0))(w, h),
     "microbatch": jt.microbatch(layer, micro_batches=2, in_axes=(None, 0)),
     "shard_map": jax.shard_map(
@@ -231,17 +232,28 @@ def test_a_stock_model_is_narrow_and_near_float32_within_a_budget(name):
 
 @pytest.mark.parametrize(
     "model",
-    [Transformer(width=512, depth=1), ConvNet(width=64, depth=1, residual=True)],
+    [
+        Transformer(width=512, depth=1, activation=nnx.relu),
+        ConvNet(width=64, depth=1, residual=True),
+    ],
     ids=STOCK,
 )
 def test_an_h100_holds_what_it_does_for_a_model_that_is_narrow_by_hand(model):
-    card = jax.sharding.SingleDeviceSharding(jt.compile_only_devices("h100")[0])
-    ids, images = jax.ShapeDtypeStruct((32, 256), "i"), jax.ShapeDtypeStruct((64, 64, 64, 3), "f")
-    x, y = (ids, ids) if isinstance(model, Transformer) else (images, ids.update(shape=(64,)))
-    args = *jax.eval_shape(functools.partial(variables_of, model), x), x, y
-    args = jax.tree.map(lambda leaf: leaf.update(sharding=card), args)
-    ours, by_hand = (
-        jax.jit(jax.grad(fn, has_aux=True)).lower(*args).compile().memory_analysis()
-        for fn in (narrow(loss_of(model)), loss_of(model.clone(dtype=jnp.bfloat16)))
-    )
-    assert ours.temp_size_in_bytes < 1.2 * by_hand.temp_size_in_bytes
+    by_hand, ours = (temporary_bytes(fn, *on_an_h100(model)) for fn in gradients(model)[1:])
+    assert ours < 1.2 * by_hand
+
+
+@pytest.mark.every_jax
+def test_the_backward_pass_keeps_the_narrow_result_of_a_relu():
+    loss = narrow(lambda v, w, x: (jax.nn.relu(x @ v + 1) @ w).sum())
+    _, backward = jax.vjp(loss, normal(4, 9), normal(9, 4), normal(16, 4))
+    kept = [x for x in jax.tree.leaves(backward) if x.shape == (16, 9) and x.dtype != bool]
+    assert [(x.dtype.name, float(x.min())) for x in kept if x.any()] == [("bfloat16", 0)]
+
+
+@pytest.mark.parametrize("values", [jax.nn.relu, lambda x: jnp.maximum(x, 0)])
+def test_a_relu_with_a_rule_of_its_own_keeps_it(values):
+    relu = jax.custom_jvp(values)
+    relu.defjvps(lambda tangent, *_: tangent)
+    grad = jax.grad(narrow(lambda x: (relu(x @ EYE) @ EYE).sum()))
+    assert_same(grad(-EYE), np.ones((4, 4)))

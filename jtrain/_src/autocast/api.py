@@ -16,12 +16,13 @@ R = TypeVar("R")
 
 
 def autocast(fn: Callable[P, R], dtype: DTypeLike) -> Callable[P, R]:
-    """Returns `fn` with its matrix products and convolutions in `dtype`, and nothing else rounded.
+    """Returns `fn` with its matrix products and convolutions in `dtype`.
 
     Products take their operands in `dtype`, forward and backward, also inside loops, branches,
-    checkpoints and custom derivative rules. All other operations run as they were written, and
-    arguments, results and gradients keep their dtypes. A product with `precision="highest"` is
-    left alone, as is the inner product of two vectors.
+    checkpoints and custom derivative rules. What passes from one product to the next is kept in
+    `dtype` too. All other operations run as they were written, and arguments, results and
+    gradients keep their dtypes. A product with `precision="highest"` is left alone, as is the
+    inner product of two vectors.
 
     Args:
       fn: a function that `jit` could trace. Its arguments and results need not all be arrays.

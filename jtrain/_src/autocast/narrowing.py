@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jtrain._src.autocast.stretches import KEPT, Layout, Stretch, variables
@@ -56,13 +57,17 @@ class Narrowing:
         jaxpr, consts = getattr(program, "jaxpr", program), getattr(program, "consts", ())
         uses = self._uses.within(program, results)
         layout = Layout(jaxpr, uses, self._dtype)
-        steps, rounded = layout.steps, layout.rounded
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
-        last_reader = {var: step for step in steps for var in variables(step.invars)}
+        last_reader = {var: step for step in layout.steps for var in variables(step.invars)}
         last_reader |= dict.fromkeys(variables(jaxpr.outvars))
-        for step in steps:
-            run = self._stretch if isinstance(step, Stretch) else self._step
-            found = run(step, uses, rounded, _read(values, step.invars))
+        for step in layout.steps:
+            operands = _read(values, step.invars)
+            if isinstance(step, Stretch):
+                found = self._stretch(step, uses, layout.rounded, operands)
+            elif not layout.maxima.isdisjoint(step.outvars):
+                found = [_maximum(step, self._dtype, *operands)]
+            else:
+                found = self._step(step, uses, operands)
             values.update(zip(step.outvars, found, strict=True))
             for var in variables(step.invars):  # Outside `jit`, these are arrays that take memory.
                 if last_reader[var] is step:
@@ -79,7 +84,7 @@ class Narrowing:
         def run(*args: Any) -> Any:
             values = dict(zip(stretch.invars, cast(stretch.invars, args), strict=True))
             for eqn in stretch.eqns:
-                found = self._step(eqn, uses, rounded, _read(values, eqn.invars))
+                found = self._step(eqn, uses, _read(values, eqn.invars))
                 values.update(zip(eqn.outvars, found, strict=True))
             return cast(stretch.outvars, _read(values, stretch.outvars), self._dtype)
 
@@ -88,14 +93,11 @@ class Narrowing:
         again = jax.checkpoint(run, prevent_cse=barriers, policy=_is_kept)
         return cast(stretch.outvars, again(*cast(stretch.invars, args, self._dtype)))
 
-    def _step(self, eqn: Any, uses: Any, rounded: set[Any], args: list[Any]) -> list[Any]:
+    def _step(self, eqn: Any, uses: Any, args: list[Any]) -> list[Any]:
         primitive, name, own = eqn.primitive, eqn.primitive.name, [uses[v] for v in eqn.outvars]
         with _as_written(eqn):
             if own and narrows(eqn, own[0]):
                 return [_product(eqn, self._dtype, keeps_digits(eqn, own[0]), *args)]
-            if name == "reduce_window_max" and eqn.outvars[0] in rounded:
-                pooled = primitive.bind(args[0].astype(self._dtype), **eqn.params)
-                return [pooled.astype(args[0].dtype)]
             if name == "jtrain_separable":
                 return self._separable(eqn, own, args)
             if name in _CUSTOM:
@@ -182,6 +184,23 @@ def _as_written(eqn: core.JaxprEqn) -> Iterator[None]:
 
 def _is_kept(primitive: core.Primitive, *_: Any, **__: Any) -> bool:
     return primitive.name in KEPT
+
+
+def _maximum(eqn: Any, dtype: np.dtype, x: jax.Array) -> jax.Array:
+    """Runs a max pool or a ReLU in `dtype`, which holds its operand exactly."""
+    with _as_written(eqn):
+        if eqn.primitive.name == "reduce_window_max":
+            return eqn.primitive.bind(x.astype(dtype), **eqn.params).astype(x.dtype)
+        return _relu(x.astype(dtype)).astype(x.dtype)
+
+
+@jax.custom_jvp
+def _relu(x: jax.Array) -> jax.Array:
+    """Its derivative reads its result. Without the barrier, XLA would keep the operand as well."""
+    return lax.optimization_barrier(jnp.maximum(x, 0))
+
+
+_relu.defjvps(lambda tangent, result, _: jnp.where(result > 0, tangent, 0))
 
 
 def _product(eqn: Any, dtype: np.dtype, wide: bool, *args: Any) -> jax.Array:

@@ -4,10 +4,12 @@ They run wide, so what a gradient would keep of them is twice as large as in a n
 stretch it keeps only the narrow arrays that enter it.
 """
 
+import inspect
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jtrain._src.autocast.uses import CONVOLUTIONS, Use, is_real, keeps_digits, narrows
@@ -38,11 +40,13 @@ class Layout:
     Attributes:
       steps: the program's operations and stretches, in an order in which they can run.
       rounded: the variables that hold no more digits than `dtype` does.
+      maxima: those of them that a max pool or a ReLU makes of another, and so may make narrow.
     """
 
     def __init__(self, jaxpr: core.Jaxpr, uses: dict[Any, Use], dtype: np.dtype) -> None:
         self.steps: list[core.JaxprEqn | Stretch] = []
         self.rounded: set[Any] = set()
+        self.maxima: set[Any] = set()
         self._uses, self._dtype, self._results = uses, dtype, set(variables(jaxpr.outvars))
         self._held: dict[Any, core.JaxprEqn] = {}  # By the variables that they make.
         self._readers = defaultdict(list)
@@ -58,15 +62,21 @@ class Layout:
         operands, use = variables(eqn.invars), self._use(eqn)
         follows = any(var in self._held for var in operands)
         starts = Use.PRODUCT in use and not self.rounded.isdisjoint(operands)
-        if (follows or starts) and _is_cheap(eqn) and not self._joins_stream(eqn):
+        if (follows or starts) and self._may_hold(eqn):
             self._held |= dict.fromkeys(eqn.outvars, eqn)
             return
         if follows:
             self._release()
         self.steps.append(eqn)
-        pools = self._pools(eqn) and not self.rounded.isdisjoint(operands)
-        if pools or (narrows(eqn, use) and not keeps_digits(eqn, use)):
+        if not self.rounded.isdisjoint(operands) and (self._pools(eqn) or self._rectifies(eqn)):
+            self.maxima.update(eqn.outvars)
+            self.rounded.update(eqn.outvars)
+        elif narrows(eqn, use) and not keeps_digits(eqn, use):
             self.rounded.update(var for var in eqn.outvars if self._is_wide(var))
+
+    def _may_hold(self, eqn: core.JaxprEqn) -> bool:
+        is_cheap = not eqn.effects and _names(eqn) <= _CHEAP
+        return is_cheap and not self._joins_stream(eqn) and not self._rectifies(eqn)
 
     def _release(self) -> None:
         held, eqns = self._held, {id(eqn): eqn for eqn in self._held.values()}
@@ -81,10 +91,21 @@ class Layout:
     def _may_round(self, var: Any, readers: list[core.JaxprEqn]) -> bool:
         if var in self._results or not self._is_wide(var):
             return False
-        rounding = [eqn for eqn in readers if self._pools(eqn) or narrows(eqn, self._use(eqn))]
+        rounding = [eqn for eqn in readers if self._rounds(eqn)]
         # A feature map that ends in products alone also skips ahead as its convolution reads it.
         convolved = any(eqn.primitive.name in CONVOLUTIONS for eqn in rounding)
         return len(rounding) == len(readers) or (convolved and self._uses[var] is Use.PRODUCT)
+
+    def _rounds(self, eqn: core.JaxprEqn) -> bool:
+        return narrows(eqn, self._use(eqn)) or self._pools(eqn) or self._rectifies(eqn)
+
+    def _rectifies(self, eqn: core.JaxprEqn) -> bool:
+        """A ReLU between two matrix products runs narrow, and only its result is kept."""
+        if not _is_relu(eqn) or not self._is_wide(eqn.outvars[0]):
+            return False
+        readers = [reader for var in eqn.outvars for reader in self._readers[var]]
+        fused = (e.primitive.name == "dot_general" and narrows(e, self._use(e)) for e in readers)
+        return self._results.isdisjoint(eqn.outvars) and all(fused)
 
     def _pools(self, eqn: core.JaxprEqn) -> bool:
         """Rounding before a maximum is the same as after it, where a product would."""
@@ -107,6 +128,17 @@ def variables(atoms: Iterable[Any]) -> list[Any]:
     return [atom for atom in atoms if isinstance(atom, core.Var)]
 
 
-def _is_cheap(eqn: core.JaxprEqn) -> bool:
+def _is_relu(eqn: core.JaxprEqn) -> bool:
+    """Only JAX's own counts, since another function with these values may have another rule."""
+    if eqn.primitive.name != "custom_jvp_call":
+        return False
+    body, own = eqn.params["call_jaxpr"].jaxpr, inspect.unwrap(jax.nn.relu).__code__
+    is_plain = {name for name, _, _ in equations(body)} <= {"jit", "max"}
+    source = body.debug_info.func_name, body.debug_info.func_filename
+    return is_plain and source == (own.co_name, own.co_filename)
+
+
+def _names(eqn: core.JaxprEqn) -> set[str]:
+    """Returns the name of an operation, and those of all that it holds."""
     inside = (name for sub in core.jaxprs_in_params(eqn.params) for name, _, _ in equations(sub))
-    return not eqn.effects and _CHEAP.issuperset([eqn.primitive.name, *inside])
+    return {eqn.primitive.name, *inside}
