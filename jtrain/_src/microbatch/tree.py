@@ -27,6 +27,8 @@ from jtrain._src.microbatch.steps import Rearranged, rearrangements
 _MOST_AXES, _MOST_OPERATIONS = 4, 12_000
 # The most promising of them are also tried with further cuts inside.
 _OUTER_AXES = 2
+# A choice of at most so many times the work is not compared with those of further cuts.
+_FAIR = 2
 # Around parts that are planned again, about so many of the caps on stored bytes are tried.
 _CAPS = 3
 # Where loops run again, one may load and store this share of the aim, and hold as much in a turn.
@@ -132,10 +134,11 @@ class Tree:
         for search in self._others:
             limit = min((choice.seconds for choice in (rival, found) if choice), default=math.inf)
             found = _fastest([found, search.fastest(None, memory, aim, limit)])
-        outer = [] if found or rival else self._others[:_OUTER_AXES]
-        spaces = (search.beside(memory, None) for search in outer)
-        further = (self._further(space, aim) for space in spaces)
-        return found or next(filter(None, further), None)
+        if (best := _fastest([found, rival])) and best.work <= _FAIR:
+            return found
+        outer = self._others[: 1 if best else _OUTER_AXES]
+        further = (self._further(search.beside(memory, None), aim) for search in outer)
+        return _fastest([found, next(filter(None, further), None)])
 
     def _without_checkpoints(self, count: int | None, memory: int, aim: int) -> Choice | None:
         """The user's checkpoints stay where they are, unless nothing fits that way."""
@@ -163,7 +166,7 @@ class Tree:
         if space.is_deep:
             joins_fit = space.scheduler.largest_join(space.piece(space.counts[-1])) <= aim
             return _over_depth(space, aim) if joins_fit else None
-        return self._inside_pieces(space, aim) or _over_depth(space, aim)
+        return _fastest([self._inside_pieces(space, aim), _over_depth(space, aim)])
 
     def _inside_pieces(self, space: Space, aim: int) -> Choice | None:
         """Cuts along one axis, and plans again the stretches that are still too large."""
