@@ -46,6 +46,21 @@ def test_a_transformer_fits_a_quarter_of_its_memory(name):
     assert_close(cut(*args), jax.jit(jax.grad(plain))(*args))
 
 
+@pytest.mark.every_jax
+@pytest.mark.parametrize("explicit", [False, True])
+def test_a_kernel_runs_on_each_device_of_a_mesh(explicit):
+    def gradient(attend):
+        return jax.grad(lambda x: jnp.sin(attend(x, x, x)).sum())
+
+    mesh, x = mesh_of(2, explicit), normal(10, 16, 2, 4)
+    with jax.set_mesh(mesh):
+        cut = jt.microbatch(gradient(foreign.pallas_attention), micro_batches=2, mesh=mesh)
+        placed = jax.device_put(x, jax.P())
+        assert cut.plan(placed).uncut == ()
+        got = cut(placed)
+    assert_close(got, jax.jit(gradient(foreign.plain_attention))(x))
+
+
 def test_a_narrow_gradient_of_experts_is_rounded_once():
     def gradient(x):
         product = functools.partial(lax.ragged_dot, x, group_sizes=np.array([4, 0], np.int32))

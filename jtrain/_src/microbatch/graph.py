@@ -194,31 +194,6 @@ def trace(fn: Callable[..., Any], inputs: Sequence[Value], origin: Any) -> Graph
     return flatten(jax.make_jaxpr(fn)(*(value.aval for value in inputs)), inputs, origin)
 
 
-def bound(graph: Graph, args: Sequence[Any]) -> list[Any]:
-    """Runs a graph on one device's piece."""
-    values = dict(zip(graph.inputs, args, strict=True))
-    for op in graph.ops:
-        inner = op.params if op.name in WITH_BODIES - {"shard_map"} else {}
-        changes = {name: _on_this_mesh(param) for name, param in inner.items()}
-        results = op.bind(*(values.get(v, v.constant) for v in op.inputs), **changes)
-        values.update(zip(op.outputs, results, strict=True))
-    return [values.get(value, value.constant) for value in graph.outputs]
-
-
-def _on_this_mesh(param: Any) -> Any:
-    """Traces a body again if its types name another mesh than the present one."""
-    if type(param) is tuple:
-        return tuple(map(_on_this_mesh, param))
-    if not isinstance(param, core.Jaxpr | core.ClosedJaxpr):
-        return param
-    graph, mesh = flatten(param), jax.sharding.get_abstract_mesh()
-    if all(v.aval.sharding.mesh == mesh for v in graph.inputs + graph.outputs):
-        return param
-    avals = [v.aval.update(sharding=jax.NamedSharding(mesh, jax.P())) for v in graph.inputs]
-    new = jax.make_jaxpr(functools.partial(bound, graph))(avals)
-    return new if isinstance(param, core.ClosedJaxpr) else new.jaxpr
-
-
 def alive(steps: Iterable[Any], outputs: Iterable[Any]) -> list[Any]:
     """Keeps the steps that the outputs or an effect depend on, in their order."""
     needed, kept = set(outputs), []

@@ -14,7 +14,8 @@ from jax import lax
 
 from jtrain._src.core.jaxprs import resized
 from jtrain._src.microbatch.cuts import Cut, Fold, Piece, typed_as
-from jtrain._src.microbatch.graph import Op, bound, flatten
+from jtrain._src.microbatch.graph import Op, flatten
+from jtrain._src.microbatch.remeshing import bound
 from jtrain._src.microbatch.rules.factor import Dim, Factor, Part, Rule, Run, table
 from jtrain._src.microbatch.rules.widening import carried
 

@@ -14,6 +14,7 @@ import jax
 from jtrain._src.core.extend import core
 from jtrain._src.microbatch.discrete import constant_of
 from jtrain._src.microbatch.graph import Graph, Op, Value, effect_kinds, flatten, nbytes
+from jtrain._src.microbatch.remeshing import params_here
 from jtrain._src.microbatch.rules.factor import Dim, Factor, Part, Rule, replaced
 from jtrain._src.microbatch.rules.foreign import foreign
 from jtrain._src.targets.target import Cost
@@ -120,7 +121,7 @@ def _is_first_step(flag: Value, axis: int) -> bool:
 
 
 def _run(axis: int, part: Part, *args: Any) -> list[Any]:
-    params = part.op.params
+    params = params_here(part.op)
     grid = params["grid_mapping"]
     shapes = [*(x.shape for x in args[grid.num_index_operands :]), *part.shapes]
     blocks = tuple(
@@ -130,6 +131,7 @@ def _run(axis: int, part: Part, *args: Any) -> list[Any]:
     results = zip(params["out_avals"], part.shapes, strict=True)
     return part.op.bind(
         *args,
+        jaxpr=params["jaxpr"],
         grid_mapping=grid.replace(
             grid=replaced(grid.grid, axis, part.extent), block_mappings=blocks
         ),
