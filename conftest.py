@@ -65,8 +65,11 @@ def pytest_runtest_call():
 
 @pytest.fixture
 def x64():
-    with jax.enable_x64():
-        yield
+    """It is set for all threads, since a callback may run in any."""
+    before = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", before)
 
 
 @pytest.fixture

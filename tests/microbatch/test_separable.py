@@ -93,10 +93,8 @@ def test_foreign_code_is_called_on_pieces_forward_and_backward(use, wrap):
 
 
 def test_devices_without_rows_call_nothing():
-    fn, args = USES["a gradient"](declared(opaque([]))), (W.astype("f4"), X[:5].astype("f4"))
-    with jax.enable_x64(False):  # The other devices' threads do not see that it is on.
-        got = in_pieces(fn, 2, *args, mesh=mesh_of(4))
-    assert_close(got, USES["a gradient"](plain)(W, X[:5]), 1e-5)
+    fn = USES["a gradient"](declared(opaque([])))
+    assert_close(in_pieces(fn, 2, W, X[:5], mesh=mesh_of(4)), USES["a gradient"](plain)(W, X[:5]))
 
 
 @pytest.mark.parametrize("runner", ["auto", "explicit", "shard_map"])
