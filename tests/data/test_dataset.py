@@ -184,11 +184,12 @@ def test_a_worker_without_real_rows_still_yields_the_shape():
     assert (batch.data[0]["a"].shape, batch.mask.tolist()) == ((1, 3), [False])
 
 
-def test_float64_survives_the_prefetch_thread(x64):
-    assert (
-        next(iter(jt.DistributedDataset([1.0, 2.0]).batches(2, mesh=mesh_of(2)))).data.dtype
-        == np.float64
-    )
+def test_float64_survives_the_prefetch_thread():
+    with jax.enable_x64():  # In this thread alone.
+        assert (
+            next(iter(jt.DistributedDataset([1.0, 2.0]).batches(2, mesh=mesh_of(2)))).data.dtype
+            == np.float64
+        )
 
 
 def test_a_grain_source_and_dataset():
