@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.apart import Entry, run_apart
 
-WORDS, TOKENS, WIDTH, BUDGET = 256_000, 4096, 256, 2**27
+WORDS, TOKENS, WIDTH, BUDGET = 256_000, 2048, 256, 2**27
 GEMMA_TOKENS, GEMMA_WIDTH = 8192, 2304
 
 
@@ -96,10 +96,10 @@ def compile_for_h100() -> None:
 
 NAMES = {plain: "plain JAX", fitted: "jtrain, within 128 MiB", chunked: "tokamax, chunked_xla"}
 ENTRIES = [
-    Entry("run", NAMES[plain], functools.partial(_in_jax, plain)),
-    Entry("run", NAMES[fitted], functools.partial(_in_jax, fitted)),
-    Entry("run", NAMES[chunked], functools.partial(_in_jax, chunked), "tokamax"),
-    Entry("run", "PyTorch, in chunks of 128 tokens", _in_pytorch, "torch"),
+    Entry("run", NAMES[plain], functools.partial(_in_jax, plain), repeats=3),
+    Entry("run", NAMES[fitted], functools.partial(_in_jax, fitted), repeats=3),
+    Entry("run", NAMES[chunked], functools.partial(_in_jax, chunked), "tokamax", repeats=3),
+    Entry("run", "PyTorch, in chunks of 128 tokens", _in_pytorch, "torch", repeats=3),
 ]
 
 if __name__ == "__main__":
