@@ -60,6 +60,6 @@ def test_random_steps_that_are_computed_again(seed, x64):
 
     fn = jax.grad(loss) if seed % 4 else jax.grad(lambda *args: jax.grad(loss)(*args).std())
     traced, consts = hoisted(jax.make_jaxpr(fn)(w, x))
-    form = steps.rearrangements(traced)[-1 - seed % 2]
+    form = steps.rearrangements(traced)[-1 - seed % 3]
     assert form.blocks
     assert_close(jax.jit(core.jaxpr_as_fun(form.traced()))(*consts, w, x)[0], jax.jit(fn)(w, x))

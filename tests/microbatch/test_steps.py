@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from jax import lax
 
+from jtrain._src.core.extend import core
 from jtrain._src.microbatch.graph import flatten
 from jtrain._src.microbatch.replaying import Replay
+from jtrain._src.microbatch.steps import rearrangements
 from tests.microbatch.test_trees import KEY, fitted, normal
 from tests.support import assert_close
 
@@ -72,6 +74,15 @@ def test_scanned_experts_that_gather_a_sum(x64):
     weights = normal(4, 8, 4), normal(4, 4, 8, 64), normal(4, 4, 64, 8)
     gradient = jax.grad(lambda weights, x: (lax.scan(layer, x[0], weights)[0] ** 2).mean())
     fitted(gradient, (weights, normal(1, 256, 8)), 12)
+
+
+@pytest.mark.parametrize(("length", "reverse"), [(32, False), (27, True)])
+def test_few_steps_with_large_carries_keep_none_within_a_block(x64, length, reverse):
+    loss, args = simulation(length, reverse, lambda u, _: u * (u > -0.1))
+    gradient = jax.grad(loss, (0, 1))
+    form = rearrangements(jax.make_jaxpr(gradient)(*args))[-1]
+    assert "in blocks of 8, then from their start" in form.described[0]
+    assert_close(tuple(jax.jit(core.jaxpr_as_fun(form.traced()))(*args)), gradient(*args))
 
 
 def test_loops_in_loops(x64):

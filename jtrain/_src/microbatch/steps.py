@@ -17,9 +17,10 @@ import jax
 from jtrain._src.core.extend import core
 from jtrain._src.core.jaxprs import hoisted, prune
 from jtrain._src.core.text import format_bytes
-from jtrain._src.microbatch import sweeps
+from jtrain._src.microbatch import costs, sweeps
 from jtrain._src.microbatch.graph import Graph, Op, Value, flatten, nbytes
-from jtrain._src.microbatch.sweeps import Group, operands, stacked
+from jtrain._src.microbatch.sweeps import NO_CARRIES, Group, operands, stacked
+from jtrain._src.targets.target import Cost
 
 # Each level runs the forward scan once more.
 _MOST_LEVELS = 5
@@ -29,6 +30,9 @@ _ROUNDING = 1.5
 _FEW_CARRIES = 7
 # A scan that stacks no more than so many carries for each step gains nothing from single steps.
 _LEAN = 2
+# Few steps with large carries, such as layers, gain little from more levels. As a last resort, no
+# carry is kept within blocks of these lengths, which costs half a block's work for each step.
+_FEW_STEPS, _BARE_BLOCKS = 128, (4, 8)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,11 +52,21 @@ class Rearranged:
 
     @property
     def described(self) -> tuple[str, ...]:
+        def lengths(sizes: tuple[int, ...]) -> str:
+            return ", then ".join(str(size or "from their start") for size in sizes)
+
         return tuple(
-            f"{group.length} steps computed again, in blocks of "
-            f"{', then '.join(map(str, sizes))}, with {format_bytes(group.carried)} kept for "
-            f"each: {group.scans[0].described()}"
+            f"{group.length} steps computed again, in blocks of {lengths(sizes)}, with "
+            f"{format_bytes(group.carried)} kept for each: {group.scans[0].described()}"
             for group, sizes in self.blocks.items()
+        )
+
+    @property
+    def uncounted(self) -> Cost:
+        """The cost that its trace does not show, since a `while` counts as one turn."""
+        bare = {group: sizes[-2] for group, sizes in self.blocks.items() if NO_CARRIES in sizes}
+        return costs.total(
+            costs.of_op(group.scans[0]).repeated((size - 1) / 2 - 1) for group, size in bare.items()
         )
 
     @property
@@ -73,6 +87,9 @@ def rearrangements(jaxpr: Any, spared: int = 1) -> list[Rearranged]:
         groups = [group for group in groups if group.length > spared]
         for levels in range(1, _MOST_LEVELS + 1):
             forms[tuple((g, sizes) for g in groups if (sizes := _blocks(g, levels)))] = None
+    pairs = [pair for pair in _pairs(graph) if max(spared, _BARE_BLOCKS[-1]) < pair.length]
+    for size in _BARE_BLOCKS if all(pair.length <= _FEW_STEPS for pair in pairs) else ():
+        forms[tuple((pair, (size, NO_CARRIES)) for pair in pairs)] = None
     return [Rearranged(graph, dict(form)) for form in forms]
 
 

@@ -11,12 +11,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jtrain._src.core.extend import core
 from jtrain._src.microbatch.graph import Graph, Op, Value, bodies, nbytes, scan_layout
 from jtrain._src.microbatch.masks import is_mask, made_anew
 from jtrain._src.microbatch.replaying import Replay, read, scan_as
+
+# As the last length of a block, this says that no carry is kept within the one before.
+NO_CARRIES = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,6 +148,8 @@ class _Sweep:
         """Runs a scan over one block, from the carries that it and those before it had there."""
         before = self._group.before(scan)
         if before and sizes and length > 1:
+            if sizes[0] == NO_CARRIES:
+                return self._from_the_start(scan, length, carries, rows)
             starts: Carries = {}
             for other in before:
                 starts[other] = self._blocks(other, length, sizes, starts, carries[other], rows)[2]
@@ -155,6 +161,31 @@ class _Sweep:
                 end, made = self._steps(other, length, carries[other], rows)
             rows = rows | made
         return end, made
+
+    def _from_the_start(self, scan: Op, length: int, carries: Carries, rows: Rows) -> Any:
+        """Runs the second of a pair over one block, and for each step the first up to there."""
+        (forth,), kept = self._group.before(scan), self._kept(scan, rows)
+
+        def place(count: Any) -> Any:
+            """Turns a count of the first's steps into an index, and back."""
+            return length - 1 - count if forth.params["reverse"] else count
+
+        def row(index: Any) -> Rows:
+            def take(x: Any) -> Any:
+                return lax.dynamic_index_in_dim(x, index, keepdims=False)
+
+            return {key: jax.tree.map(take, value) for key, value in rows.items()}
+
+        def advance(count: Any, carry: Any) -> Any:
+            return self._step(forth, carry, row(place(count)))[0]
+
+        def step(carry: Any, index: Any) -> Any:
+            reached = lax.fori_loop(np.int32(0), place(index), advance, carries[forth])
+            end, made = self._within(scan, 1, (), {forth: reached, scan: carry}, row(index))
+            return end, [made[key] for key in kept]
+
+        end, ys = scan_as(scan, step, carries[scan], jnp.arange(length, dtype=np.int32), length)
+        return end, dict(zip(kept, ys, strict=True))
 
     def _kept(self, scan: Op, rows: Rows) -> list[Value | Op]:
         """Says what outlasts a block: the stacks that others read, and a first run's record."""

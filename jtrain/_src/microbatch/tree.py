@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from jtrain._src.core.jaxprs import without_checkpoints
 from jtrain._src.core.programs import described
+from jtrain._src.microbatch import costs
 from jtrain._src.microbatch.axes import promising
 from jtrain._src.microbatch.control import partition
 from jtrain._src.microbatch.cuts import Piece
@@ -204,8 +205,12 @@ class Tree:
                 choice = Refinement(tree.named, tree._uncut, aim, parts).result()
                 choice = choice or (tree._depth.within(aim) if form.described else None)
             if choice:
-                work = choice.work * tree.named.work / self.named.work
-                return choice._replace(work=work, recomputed=form.described + choice.recomputed)
+                work = choice.work * tree.named.work + costs.work(form.uncounted)
+                return choice._replace(
+                    work=work / self.named.work,
+                    seconds=choice.seconds + self.named.target.rates.seconds(form.uncounted),
+                    recomputed=form.described + choice.recomputed,
+                )
         return None
 
     @functools.cached_property
