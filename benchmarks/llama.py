@@ -93,13 +93,36 @@ def loss_fn(params: Any, _: None, batch: jt.Batch) -> jax.Array:
     return plain(params, batch.data)
 
 
+def with_lora(tokens: int, budget: int, rank: int = 16) -> jt.Plan:
+    """Plans the gradient of adapters on the queries and values, for one sequence on one card."""
+
+    def adapted(adapters: Any, params: Any, batch: jax.Array) -> jax.Array:
+        changed = {name: params["layers"][name] + a @ b for name, (a, b) in adapters.items()}
+        return plain(params | {"layers": params["layers"] | changed}, batch)
+
+    params = weights(jnp.bfloat16)
+    adapters = {
+        name: [w.update(shape=s) for s in ((*w.shape[:2], rank), (LAYERS, rank, w.shape[2]))]
+        for name, w in params["layers"].items()
+        if name in ("q", "v")
+    }
+    card = jax.sharding.SingleDeviceSharding(jt.compile_only_devices("h100")[0])
+    kinds = adapters, params, jax.ShapeDtypeStruct((1, tokens), jnp.int32)
+    args = jax.tree.map(lambda kind: kind.update(sharding=card), kinds)
+    return jt.microbatch(jax.value_and_grad(adapted), memory=budget).plan(*args)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.llama", description=__doc__)
     parser.add_argument("--cards", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=32768)
     parser.add_argument("--dtype", default="bfloat16", help="of the weights and of Adam's state")
     parser.add_argument("--compute-dtype")
+    parser.add_argument("--lora", type=int, metavar="GIB", help="plan LoRA on one card instead")
     options = parser.parse_args()
+    if options.lora:
+        print(with_lora(options.tokens, options.lora * 2**30))
+        return
     mesh = jax.sharding.Mesh(jt.compile_only_devices("h100", options.cards), ("data",))
     kinds = weights(options.dtype)
     params = jax.tree.map(lambda x, s: x.update(sharding=s), kinds, jt.fsdp(kinds, mesh))
