@@ -151,6 +151,8 @@ def test_a_numbered_folder_that_is_no_checkpoint_is_never_deleted(tmp_path):
     assert (tmp_path / "1").exists()
 
 
+# After a failed write, tensorstore may still report to the event loop that orbax has closed.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("waiting", [True, False])
 def test_a_disk_that_takes_no_more_loses_no_earlier_checkpoint(tmp_path, waiting):
     first = jt.train_init(np.random.default_rng(0).normal(size=2**20), None, optax.sgd(1.0))

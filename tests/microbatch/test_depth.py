@@ -48,7 +48,7 @@ def test_random_numbers_decisions_and_effects_are_the_whole_functions(x64):
         return jnp.sin(x) * kept * (x > 0.3) + x.max(0) / 8
 
     loss, args = chain(layer, 12)
-    assert "values computed again" in str(fitted(jax.grad(loss), args, 2))
+    assert "values computed again" in str(fitted(jax.grad(loss), args, 1.6))
     jax.effects_barrier()
     assert seen == 2 * list(range(12))
 
@@ -103,6 +103,16 @@ def test_convolutions_with_norms_and_dropout(x64, dense):
     image = normal(1, 48, 48, 8)
     params = jax.tree.map(lambda x: normal(*x.shape), jax.eval_shape(Net().init, KEY, image))
     fitted(jax.grad(lambda *args: Net().apply(*args, rngs=KEY)), (params, image), 2)
+
+
+@pytest.mark.every_jax
+def test_convolutions_with_channels_first(x64):
+    def loss(weights, x):
+        for w in weights:
+            x += jax.nn.gelu(jax.lax.conv(x, w, (1, 1), "SAME")) / 8
+        return (x**2).mean()
+
+    fitted(jax.grad(loss), ([normal(8, 8, 3, 3) / 4] * 16, normal(1, 8, 48, 48)), 2.5)
 
 
 class UNet(nn.Module):

@@ -50,6 +50,7 @@ def test_scanned_layers_with_batch_norm_on_a_mesh(explicit):
     assert "in scan" in str(cut.plan(*placed))
 
 
+@pytest.mark.filterwarnings("ignore:microbatch saves little")  # These layers are too narrow.
 def test_the_program_does_not_grow_with_the_layers():
     def products(layers):
         cut = jax.jit(jt.microbatch(normed_layers(), micro_batches=8))

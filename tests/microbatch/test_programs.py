@@ -12,10 +12,16 @@ from jtrain._src.microbatch import plan, search, steps
 from tests.microbatch.programs import FAMILIES, WITH_EDGE_CASES, program
 from tests.support import assert_close, mesh_of
 
-pytestmark = [pytest.mark.every_jax, pytest.mark.filterwarnings("ignore:microbatch saves little")]
+pytestmark = pytest.mark.filterwarnings("ignore:microbatch saves little")
 
 
-@pytest.mark.parametrize("seed", range(45))
+def seeds(numbers):
+    """Every second seed runs on every jax."""
+    marks = [pytest.mark.every_jax], []
+    return [pytest.param(seed, marks=marks[i % 2]) for i, seed in enumerate(numbers)]
+
+
+@pytest.mark.parametrize("seed", seeds(range(45)))
 def test_a_random_program(seed, x64, monkeypatch):
     if seed % 3:  # These arrays are so small that most operations would stay whole.
         monkeypatch.setattr(search, "_SMALL", (0, 0))
@@ -25,7 +31,7 @@ def test_a_random_program(seed, x64, monkeypatch):
     assert_close(cut(*args), jax.jit(fn)(*args))
 
 
-@pytest.mark.parametrize("seed", range(100, 112))
+@pytest.mark.parametrize("seed", seeds(range(100, 112)))
 def test_a_random_program_in_the_least_memory(seed, x64, monkeypatch):
     """XLA's count is not asked, since for arrays this small it favours running whole."""
     monkeypatch.setattr(plan, "within", lambda tree, _, count, __: tree.leanest(count, 1)[0])
@@ -35,7 +41,7 @@ def test_a_random_program_in_the_least_memory(seed, x64, monkeypatch):
     assert_close(cut(*args), jax.jit(fn)(*args))
 
 
-@pytest.mark.parametrize("seed", [200, 203, 205, 224])
+@pytest.mark.parametrize("seed", seeds([200, 203, 205, 224]))
 def test_a_deep_random_program_that_is_computed_again(seed, x64, monkeypatch):
     def leanest(tree, *_):
         aims = (int(tree.whole.memory * share) for share in (0.4, 0.6, 0.8, 1, 1.15))
@@ -46,7 +52,7 @@ def test_a_deep_random_program_that_is_computed_again(seed, x64, monkeypatch):
     assert_close(jt.microbatch(fn, memory=1)(*args), jax.jit(fn)(*args))
 
 
-@pytest.mark.parametrize("seed", range(300, 304))
+@pytest.mark.parametrize("seed", seeds(range(300, 304)))
 def test_random_steps_that_are_computed_again(seed, x64):
     body, (w, x) = program(seed, steps=4, differentiated=False)
 

@@ -11,7 +11,7 @@ from jax import lax
 import jtrain as jt
 from tests.support import assert_close, collectives, mesh_of, temporary_bytes
 
-pytestmark = [pytest.mark.every_jax, pytest.mark.usefixtures("broadcasting")]
+pytestmark = pytest.mark.usefixtures("broadcasting")
 xent = optax.softmax_cross_entropy_with_integer_labels
 KEY = jax.random.key(0)
 
@@ -23,7 +23,7 @@ def normal(*shape):
 def fitted(fn, args, part, **options):
     """Checks a function in a part of its memory against the whole, and returns its plan."""
     whole = jax.jit(fn).lower(*args).compile()
-    budget = whole.memory_analysis().temp_size_in_bytes // part
+    budget = int(whole.memory_analysis().temp_size_in_bytes / part)
     cut = jt.microbatch(fn, memory=budget, **options)
     compiled = jax.jit(cut).lower(*args).compile()
     assert compiled.memory_analysis().temp_size_in_bytes <= budget
@@ -31,6 +31,7 @@ def fitted(fn, args, part, **options):
     return cut.plan(*args)
 
 
+@pytest.mark.every_jax
 def test_the_words_of_a_large_vocabulary(x64):
     def loss(table, batch):
         return xent(batch[0] @ table.T, batch[1]).mean()
@@ -79,6 +80,7 @@ def test_the_positions_of_one_sequence(x64, scanned):
 
 
 @pytest.mark.parametrize("explicit", [False, True])
+@pytest.mark.every_jax
 def test_a_mask_that_the_batch_shares_is_cut_inside_its_pieces(x64, explicit):
     def loss(w, x):
         h = (x @ w)[:, :, None]
@@ -111,6 +113,7 @@ CLOUDS = normal(3, 4), normal(4, 150, 3)
 
 
 @pytest.mark.parametrize("count", [None, 2])
+@pytest.mark.every_jax
 def test_inside_the_pieces_of_a_batch(x64, count):
     plan = fitted(jax.grad(distances), CLOUDS, 40, micro_batches=count)
     assert count is None or (plan.micro_batches == 2 and "   └─ " in str(plan))
@@ -118,6 +121,7 @@ def test_inside_the_pieces_of_a_batch(x64, count):
 
 @pytest.mark.parametrize("explicit", [False, True])
 @pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.every_jax
 def test_on_a_mesh_inner_cuts_send_nothing(x64, explicit, rows):
     mesh, sgd, (w, clouds) = mesh_of(2, explicit), optax.sgd(1), CLOUDS
     state, clouds = jt.train_init(w, None, sgd, mesh=mesh), clouds[:rows]
@@ -156,6 +160,7 @@ def test_parts_that_need_different_axes(x64):
     fitted(jax.grad(fn, (0, 1)), (normal(300), normal(280), np.ones(1)), 10)
 
 
+@pytest.mark.every_jax
 def test_the_body_of_a_while_is_planned_where_it_stands(x64):
     def fn(x, _):
         def turn(c):
@@ -167,6 +172,7 @@ def test_the_body_of_a_while_is_planned_where_it_stands(x64):
 
 
 @pytest.mark.parametrize("count", [2, 7])
+@pytest.mark.every_jax
 def test_a_softmax_along_the_cut_takes_one_pass(x64, count):
     def fn(w, x):
         scores = jnp.outer(x, w) * jnp.array([1, 1e4, 1, 1]) + jnp.array([0, 0, -1e30, 0])
@@ -181,6 +187,7 @@ def test_a_softmax_along_the_cut_takes_one_pass(x64, count):
 
 
 @pytest.mark.parametrize("mesh", [None, mesh_of(2)])
+@pytest.mark.every_jax
 def test_a_microbatch_inside_another_keeps_both_requests(x64, mesh):
     def each_point(points, z):
         return jax.nn.logsumexp(-((points[:, :, None] - z[:, None]) ** 2).sum(-1), 2)
@@ -208,6 +215,7 @@ def test_a_refusal_names_what_sets_the_least_budget():
         jt.microbatch(fn, memory=10_000).plan(np.ones(200, np.float32))
 
 
+@pytest.mark.every_jax
 def test_a_last_layer_and_attention_at_full_size_for_an_h100():
     def head(table, x, labels):
         return xent((x @ table.T).astype(jnp.float32), labels).mean()

@@ -43,22 +43,24 @@ def within(search: Tree, compiler: Compiler, count: int | None, budget: Budget) 
     if wanted_whole and search.whole.memory <= memory * _DOUBT and (found := fitting(search.whole)):
         return found
 
-    def filling(choice: Choice) -> Choice | None:
+    def filling(choice: Choice, spare: int = 0) -> Choice | None:
         """Where XLA leaves much of the budget unused, less may be computed again."""
-        if not (found := fitting(choice)) or not (found.exact and found.recomputed):
-            return found
-        unused = memory - found.needs
-        if unused < memory * _UNUSED:
+        if not (found := fitting(choice)) or (unused := memory - spare - found.needs) < 0:
+            return None
+        if unused < memory * _UNUSED or not (found.exact and found.recomputed):
             return found
         bold = search.fastest(count, memory, min(choice.needs + unused, memory * _TRUSTED))
-        return (bold and bold.seconds * _WORTH < found.seconds and filling(bold)) or found
+        is_faster = bold and bold.seconds * _WORTH < found.seconds
+        return (bold and is_faster and filling(bold, search.held)) or found
 
     hopeful = search.fastest(count, memory, int(memory * _DOUBT))
     choice = safe = hopeful and search.fastest(count, memory, memory)
     for excess, gain in _GAMBLES if hopeful else ():
         bold = search.fastest(count, memory, int(memory * excess))
-        if bold and (not safe or bold.seconds * gain < safe.seconds) and (found := filling(bold)):
-            return found
+        if bold and (not safe or bold.seconds * gain < safe.seconds):
+            # For mere speed, a step leaves its optimizer room for one more copy of the gradient.
+            if found := filling(bold, search.held if safe else 0):
+                return found
 
     while choice:
         if found := filling(choice):

@@ -14,7 +14,7 @@ from jtrain._src.microbatch.graph import alive, nbytes
 from jtrain._src.microbatch.nodes import Node, Slot
 from jtrain._src.microbatch.repeating import Writer, is_sum
 from jtrain._src.microbatch.replaying import decides_inside, runs_once
-from jtrain._src.microbatch.rules.cost import EXPENSIVE, FUSED, PRODUCTS
+from jtrain._src.microbatch.rules.cost import CONVOLUTIONS, EXPENSIVE, FUSED, PRODUCTS
 from jtrain._src.microbatch.schedule import Refined, held_between
 from jtrain._src.microbatch.search import MARGIN, Choice, Space
 
@@ -46,7 +46,8 @@ class Depth:
         self._shared = {
             node
             for node, kernel in zip(self._nodes, self._kernels, strict=True)
-            if kernel.in_place and any(readers[s] > 1 and s.value.shape for s in node.outputs)
+            if (kernel.in_place or self._is_turned(node))
+            and any(readers[s] > 1 and s.value.shape for s in node.outputs)
         }
         returned, habits = set(self._program.outputs), space.search.target.habits
         self._sizes = {
@@ -82,6 +83,11 @@ class Depth:
         if node.op is None or node.op.name not in FUSED - EXPENSIVE or is_sum(node.outputs[0]):
             return False
         return not any(map(self._is_kept, node.outputs))
+
+    def _is_turned(self, node: Node) -> bool:
+        """Says whether XLA computes a convolution in another layout, and could keep both."""
+        op, habits = node.op, self._space.search.target.habits
+        return bool(op and op.name in CONVOLUTIONS and len(op.inputs) in habits.transposed(op.eqn))
 
     def _is_kept(self, slot: Slot) -> bool:
         pinned = slot.value in self._program.pinned

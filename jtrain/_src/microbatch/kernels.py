@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import itertools
 from collections.abc import Iterable, Sequence
 
 import jax.numpy as jnp
@@ -116,7 +117,9 @@ class Steps:
         return step.outputs[0]
 
     def _shared_copy(self, name: str, array: Array, width: float) -> Array:
-        made = (step.outputs[0] for step in array.readers if step.name == name and not step.node)
+        # What has waited is another value to XLA, with copies of its own.
+        since = itertools.takewhile(lambda step: array not in step.delays, array.readers[::-1])
+        made = (step.outputs[0] for step in since if step.name == name and not step.node)
         return next(made, None) or self._copy(name, array, width)
 
     def _add(self, node: Node) -> None:

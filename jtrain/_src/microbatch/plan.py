@@ -9,8 +9,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 
+from jtrain._src.core.extend import core
 from jtrain._src.core.garbage import collected_afterwards
-from jtrain._src.core.jaxprs import for_platform
+from jtrain._src.core.jaxprs import for_platform, prune
 from jtrain._src.core.text import format_bytes
 from jtrain._src.cpu.convolutions import with_fast_convolutions
 from jtrain._src.microbatch import shortfall
@@ -116,7 +117,7 @@ def decide(
     count, memory, devices = request[:3]
     traced, jaxpr = jaxpr, _adapted(jaxpr, target, lean=memory is not None or count != 1)
     compiler = Compiler(jaxpr, axes, devices, target, args)
-    cuttable = for_platform(jaxpr, target.platform if target.certain else None)
+    cuttable = _cuttable(jaxpr, target)
     searching = functools.partial(Search, cuttable, axes, target, devices.piece(1), request.held)
     budget = _budget(request, compiler, target)
     with collected_afterwards():  # Collecting on the way would double the time.
@@ -181,6 +182,12 @@ def _noting(budget: Budget | None, decision: Decision) -> Decision:
         return decision
     notes = *decision.plan._notes, budget.origin
     return decision._replace(plan=dataclasses.replace(decision.plan, _notes=notes))
+
+
+def _cuttable(jaxpr: Any, target: Target) -> Any:
+    """Leaves the target's branches, without the zeros that stand for the others' residuals."""
+    chosen = for_platform(jaxpr, target.platform if target.certain else None)
+    return chosen if chosen is jaxpr or chosen.consts else core.ClosedJaxpr(prune(chosen), [])
 
 
 def _adapted(jaxpr: Any, target: Target, *, lean: bool) -> Any:
