@@ -57,10 +57,10 @@ def within(search: Tree, compiler: Compiler, count: int | None, budget: Budget) 
     choice = safe = hopeful and search.fastest(count, memory, memory)
     for excess, gain in _GAMBLES if hopeful else ():
         bold = search.fastest(count, memory, int(memory * excess))
-        if bold and (not safe or bold.seconds * gain < safe.seconds):
-            # For mere speed, a step leaves its optimizer room for one more copy of the gradient.
-            if found := filling(bold, search.held if safe else 0):
-                return found
+        is_faster = bold and (not safe or bold.seconds * gain < safe.seconds)
+        # For mere speed, a step leaves its optimizer room for one more copy of the gradient.
+        if bold and is_faster and (found := filling(bold, search.held if safe else 0)):
+            return found
 
     while choice:
         if found := filling(choice):

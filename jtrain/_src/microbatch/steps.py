@@ -8,6 +8,7 @@ blocks take memory that grows with the logarithm of the length.
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Container
 from typing import Any
@@ -30,6 +31,8 @@ _ROUNDING = 1.5
 _FEW_CARRIES = 7
 # A scan that stacks no more than so many carries for each step gains nothing from single steps.
 _LEAN = 2
+# Single steps in the place of a block of at most this length take little more memory.
+_SHORT_BLOCK = 5
 # Few steps with large carries, such as layers, gain little from more levels. As a last resort, no
 # carry is kept within blocks of these lengths, which costs half a block's work for each step.
 _FEW_STEPS, _BARE_BLOCKS = 128, (4, 8)
@@ -70,6 +73,12 @@ class Rearranged:
         )
 
     @property
+    def stacking(self) -> Cost:
+        """The cost of writing and reading the stacks of the innermost blocks."""
+        stacks = (nbytes(group.stacks) for group, sizes in self.blocks.items() if sizes[-1] > 1)
+        return Cost(moved=2 * sum(stacks))
+
+    @property
     def longest_block(self) -> int:
         return max((sizes[0] for sizes in self.blocks.values()), default=1)
 
@@ -85,8 +94,8 @@ def rearrangements(jaxpr: Any, spared: int = 1) -> list[Rearranged]:
     forms: dict[Any, None] = {(): None}
     for groups in (_pairs(graph), _groups(graph, _private(graph))):
         groups = [group for group in groups if group.length > spared]
-        for levels in range(1, _MOST_LEVELS + 1):
-            forms[tuple((g, sizes) for g in groups if (sizes := _blocks(g, levels)))] = None
+        for levels, single in itertools.product(range(1, _MOST_LEVELS + 1), (True, False)):
+            forms[tuple((g, sizes) for g in groups if (sizes := _blocks(g, levels, single)))] = None
     pairs = [pair for pair in _pairs(graph) if max(spared, _BARE_BLOCKS[-1]) < pair.length]
     for size in _BARE_BLOCKS if all(pair.length <= _FEW_STEPS for pair in pairs) else ():
         forms[tuple((pair, (size, NO_CARRIES)) for pair in pairs)] = None
@@ -156,14 +165,16 @@ def _carries_a_step(group: Group) -> float:
     return max(nbytes(group.stacks) / max(group.length, 1), 1) / max(group.carried, 1)
 
 
-def _blocks(group: Group, levels: int) -> tuple[int, ...]:
+def _blocks(group: Group, levels: int, single: bool) -> tuple[int, ...]:
     """Returns the blocks' lengths, from the outermost in, so that each level holds as much.
 
-    An outer level holds a carry for each block, and the innermost the stacks of its steps.
+    An outer level holds a carry for each block, and the innermost the stacks of its steps. With
+    `single`, a short innermost block shrinks to one step, which is faster as it stacks nothing.
     """
     length, sizes = group.length, []
     for left in range(levels if length > 1 else 0, 0, -1):
         innermost = max((length / _carries_a_step(group) ** left) ** (1 / (left + 1)), 1)
+        innermost = 1 if single and innermost <= _SHORT_BLOCK else innermost
         wanted = length / (length / min(innermost, length)) ** (1 / left)
         if 0 < (size := _near(length, wanted)) < length:
             sizes.append(length := size)

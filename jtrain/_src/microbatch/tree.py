@@ -206,9 +206,10 @@ class Tree:
                 choice = choice or (tree._depth.within(aim) if form.described else None)
             if choice:
                 work = choice.work * tree.named.work + costs.work(form.uncounted)
+                more = form.uncounted + form.stacking
                 return choice._replace(
                     work=work / self.named.work,
-                    seconds=choice.seconds + self.named.target.rates.seconds(form.uncounted),
+                    seconds=choice.seconds + self.named.target.rates.seconds(more),
                     recomputed=form.described + choice.recomputed,
                 )
         return None
