@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas.ops.gpu import attention
 
 import jtrain as jt
 from tests.microbatch import foreign
@@ -20,6 +19,9 @@ KEY = np.array([0, 1], np.uint32)
 
 
 def flash_attention(q, k, v):
+    attention = pytest.importorskip(
+        "jax.experimental.pallas.ops.gpu.attention", reason="The newest jax has no such kernel."
+    )
     blocks = attention.BlockSizes(*[16] * 6)
     return attention.mha(q, k, v, None, causal=True, block_sizes=blocks, interpret=True)
 
