@@ -9,6 +9,7 @@ from jtrain._src.microbatch.graph import Op, Value
 from jtrain._src.microbatch.rules.factor import Dim, Factor, Way
 
 _FEWEST_ROWS = 4
+_LENGTHENING = "concatenate", "pad"
 
 
 class Regroup(NamedTuple):
@@ -44,7 +45,9 @@ def guess(value: Value, lengths: Sequence[int]) -> list[Cut]:
     return exact or [Cut.along(0, n, first // n) for n in lengths if first and first % n == 0][:1]
 
 
-def passed_on(op: Op, found: Sequence[Way], lengths: Sequence[int]) -> dict[Value, list[Cut]]:
+def passed_on(
+    op: Op, given: Sequence[Cut], found: Sequence[Way], lengths: Sequence[int]
+) -> dict[Value, list[Cut]]:
     """Returns the hints for the results of an operation that are whole, or will be joined."""
     passed = {}
     for index, value in enumerate(op.outputs):
@@ -56,7 +59,9 @@ def passed_on(op: Op, found: Sequence[Way], lengths: Sequence[int]) -> dict[Valu
         if cuts:
             passed[value] = list(cuts.values())
         elif not found:
-            passed[value] = guess(value, lengths)
+            # Rows that were added, as a class token is, leave the axis in its place.
+            axes = dict.fromkeys(cut.axis for cut in given) if op.name in _LENGTHENING else ()
+            passed[value] = guess(value, lengths) or [Cut.along(i, value.shape[i]) for i in axes]
         elif op.name.startswith("scatter"):  # As from a graph's edges to its nodes.
             passed[value] = [
                 cut for cut in guess(value, lengths) if cut.inner == 1 and not cut.axis

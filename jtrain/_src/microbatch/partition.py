@@ -310,7 +310,8 @@ class Partition:
         way = self._linear(op) or self._choose(op, ways, bool(given), small)
         self.emit(op, way)
         if given and (way is None or isinstance(way.outputs[0], Fold)):
-            self.hints.update(hints.passed_on(op, ways, self.settings.lengths))
+            cuts = [cut for _, cut in given]
+            self.hints.update(hints.passed_on(op, cuts, ways, self.settings.lengths))
         if way is not None:
             return
         if small and sizeable:
