@@ -17,17 +17,21 @@ from jtrain._src.microbatch.rules.factor import Dim
 
 Axes: TypeAlias = tuple[int | None, ...]
 Place: TypeAlias = tuple[Value, int]
+Origin: TypeAlias = frozenset[tuple[int, int]]  # Inputs, by their index, each with an axis.
 
 # The values of so many shapes, the largest, suggest axes.
 _SHAPES = 8
 # A shorter axis cannot save enough to be worth a search.
 _SHORTEST = 4
+# A value of this share of the largest is worth an axis of its own, if the best one misses it.
+_LARGE = 1 / 8
 
 
 def promising(graph: Graph) -> list[Axes]:
     """Returns ways to start cutting, as an axis or None for each input, the most promising first.
 
-    One promises the bytes that cutting it finely would take off the largest values.
+    One promises the bytes that cutting it finely would take off the largest values. Where the best
+    misses some of those, as with an encoder and a decoder, the first cuts theirs along with it.
     """
     sources = _Sources(graph)
     promise: dict[Axes, float] = collections.defaultdict(float)
@@ -35,7 +39,21 @@ def promising(graph: Graph) -> list[Axes]:
         starts = (sources.starts(value, axis) for axis in range(len(value.shape)))
         for length, axes in dict.fromkeys(itertools.chain(*starts)):
             promise[axes] += value.nbytes * (1 - 1 / length)
-    return sorted(promise, key=promise.__getitem__, reverse=True)
+    ranked = sorted(promise, key=promise.__getitem__, reverse=True)
+    return list(dict.fromkeys([*(_completed(axes, sources) for axes in ranked[:1]), *ranked]))
+
+
+def _completed(axes: Axes, sources: "_Sources") -> Axes:
+    """Adds, for each large value that is not cut yet, its longest axis from other inputs."""
+    for value in sources.large():
+        starts = [start for i in range(len(value.shape)) for start in sources.starts(value, i)]
+        taken = {(index, axis) for index, axis in enumerate(axes) if axis is not None}
+        if any(not taken.isdisjoint(enumerate(own)) for _, own in starts):
+            continue
+        free = [start for start in starts if all(start[1][index] is None for index, _ in taken)]
+        _, more = max(free, key=lambda start: start[0], default=(0, axes))
+        axes = tuple(new if old is None else old for old, new in zip(axes, more, strict=True))
+    return axes
 
 
 def unanchored(graph: Graph) -> list[Place]:
@@ -56,7 +74,12 @@ class _Sources:
     def __init__(self, graph: Graph) -> None:
         self.values: list[Value] = []
         self._inputs = graph.inputs
-        self._factors = functools.cache(factors)
+        self._factors, self._starts = functools.cache(factors), functools.cache(self._by_length)
+        self._origins: dict[Place, Origin] = {
+            (value, axis): frozenset({(index, axis)})
+            for index, value in enumerate(graph.inputs)
+            for axis in range(len(value.shape))
+        }
         # Across the edge of a body: a value's counterparts, and by how much their axes are shifted.
         self._across: dict[Value, list[tuple[Value, int]]] = collections.defaultdict(list)
         self._add(graph)
@@ -66,6 +89,11 @@ class _Sources:
         types = {(v.shape, v.dtype): v for v in sorted(self.values, key=lambda v: -v.nbytes)}
         return list(types.values())[:_SHAPES]
 
+    def large(self) -> list[Value]:
+        """Returns all values that come near the largest, the largest first."""
+        values = sorted(self.values, key=lambda value: -value.nbytes)
+        return [value for value in values if value.nbytes >= values[0].nbytes * _LARGE]
+
     def upstream(self, value: Value, axis: int) -> set[Place]:
         """Returns an axis and all those that it comes from."""
         seen, pending = {(value, axis)}, [(value, axis)]
@@ -74,16 +102,27 @@ class _Sources:
             seen |= new
         return seen
 
-    def starts(self, value: Value, axis: int) -> Iterator[tuple[int, Axes]]:
-        """Yields the inputs' axes that one axis comes from, for each length that they have."""
-        seen = self.upstream(value, axis)
-        by_length: dict[int, dict[int, int]] = collections.defaultdict(dict)
-        for index, source in enumerate(self._inputs):
-            for own, length in enumerate(source.shape):
-                if (source, own) in seen and length >= _SHORTEST:
-                    by_length[length].setdefault(index, own)
-        for length, found in by_length.items():
-            yield length, tuple(map(found.get, range(len(self._inputs))))
+    def starts(self, value: Value, axis: int) -> list[tuple[int, Axes]]:
+        """Returns the inputs' axes that one axis comes from, for each length that they have."""
+        return self._starts(self._origin((value, axis)))
+
+    def _by_length(self, origin: Origin) -> list[tuple[int, Axes]]:
+        found: dict[int, dict[int, int]] = collections.defaultdict(dict)
+        for index, axis in sorted(origin):
+            if (length := self._inputs[index].shape[axis]) >= _SHORTEST:
+                found[length].setdefault(index, axis)
+        return [(n, tuple(map(own.get, range(len(self._inputs))))) for n, own in found.items()]
+
+    def _origin(self, place: Place) -> Origin:
+        """Each place is followed once, and without recursion, since a function can be deep."""
+        pending = [place]
+        while place not in self._origins:
+            before = list(self._before(*pending[-1]))
+            if unknown := [other for other in before if other not in self._origins]:
+                pending.append(unknown[0])
+            else:
+                self._origins[pending.pop()] = frozenset().union(*(self._origins[p] for p in before))
+        return self._origins[place]
 
     def _before(self, value: Value, axis: int) -> Iterator[Place]:
         if value in self._across:

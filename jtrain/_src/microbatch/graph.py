@@ -116,7 +116,7 @@ class Op:
         places = (f"{file(f.file_name)}:{f.line_num} ({f.function_name})" for f in own)
         line = next(places, None) or file(source_info_util.summarize(self.eqn.source_info))
         largest = max(self.inputs + self.outputs, key=lambda value: value.nbytes, default="")
-        return f"{self.name} of {largest} at {line}"
+        return f"{self.name} of {largest}" + f" at {line}" * bool(line)
 
 
 @dataclasses.dataclass

@@ -49,8 +49,9 @@ def _level(choice: Choice) -> list[_Line]:
 
 
 def _in_place(node: Node, bodies: Sequence[Schedule], choice: Choice) -> _Line:
+    assert node.op
     each = (choice._replace(schedule=body, recomputed=()) for body in bodies)
-    return _Line(f"in {node.op}", [line for inner in each for line in _level(inner)])
+    return _Line(f"in {node.op.described()}", [line for inner in each for line in _level(inner)])
 
 
 def _parts(nodes: Iterable[Node]) -> list[_Line]:
@@ -77,7 +78,7 @@ def _pass(loop: Loop, pieces: int) -> _Line:
     largest = max(cut, key=lambda slot: (_is_made(slot.value), slot.value.nbytes))
     along = f" along axis {largest.form.axis}" if isinstance(largest.form, Cut) else ""
     source = largest.value.op.described() if largest.value.op else largest.value
-    text = f"{pieces} pieces{along}: {source}"
+    text = f"{pieces} piece{'s' * (pieces > 1)}{along}: {source}"
     return _Line(text, [_Line("; ".join(held)), *_parts(loop.nodes)])
 
 

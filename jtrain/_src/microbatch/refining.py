@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from jtrain._src.core.jaxprs import hoisted
 from jtrain._src.microbatch import masks, memory
 from jtrain._src.microbatch.cuts import Piece
-from jtrain._src.microbatch.graph import flatten
+from jtrain._src.microbatch.graph import Op, flatten
 from jtrain._src.microbatch.nodes import Kind, Node, Slot
 from jtrain._src.microbatch.rules.cost import VIEWS
 from jtrain._src.microbatch.run import Devices
@@ -61,9 +61,11 @@ class Refinement:
         unchanged = set(self._schedule.loops)
         if replan_loops:
             self._schedule = masks.in_the_loops(self._schedule, self._aim * _LARGE_MASK)
-        stages, steps = zip(*self._steps(), strict=True)
-        if len(steps) == 1 and isinstance(steps[0], Stretch) and not steps[0].has_bodies:
-            return None  # It would be the same function again.
+        # A loop with a small body is set apart only if nothing else divides the function.
+        divisions = map(self._steps, (self._has_large_body, _is_scan))
+        if (division := next(filter(_divides, divisions), None)) is None:
+            return None
+        stages, steps = zip(*division, strict=True)
         held = self._held(steps)
         if max(held) * MARGIN > self._aim:
             return None
@@ -93,12 +95,14 @@ class Refinement:
             memory=math.ceil(self._memory),
         )
 
-    def _steps(self) -> list[tuple[int, Stretch | Loop]]:
+    def _has_large_body(self, op: Op) -> bool:
+        return memory.inside(op) > self._aim * _LARGE_BODY
+
+    def _steps(self, is_apart: Callable[[Op], bool]) -> list[tuple[int, Stretch | Loop]]:
         """Lists the loops and the whole stretches in their order, each with its stage."""
 
         def own_stretch(node: Node) -> Node | None:
-            op = node.op if is_control(node) else None
-            return node if op and memory.inside(op) > self._aim * _LARGE_BODY else None
+            return node if node.op and is_control(node) and is_apart(node.op) else None
 
         groups: list[tuple[int, list[Node] | Loop]] = []
         for stage, nodes in enumerate(self._schedule.between):
@@ -185,6 +189,15 @@ def _planned(
     part = parts(pure, in_piece)
     choice = part.fitting(left) or part.leanest(None, 1)[0]
     return choice.execute(pure, Devices(), *consts, *args)
+
+
+def _is_scan(op: Op) -> bool:
+    return op.name == "scan"
+
+
+def _divides(steps: Sequence[tuple[int, Stretch | Loop]]) -> bool:
+    """Says whether planning the steps would be anything but planning the same function again."""
+    return len(steps) > 1 or any(isinstance(step, Loop) or step.has_bodies for _, step in steps)
 
 
 def _body(loop: Loop) -> Stretch:
