@@ -160,6 +160,38 @@ def test_parts_that_need_different_axes(x64):
     fitted(jax.grad(fn, (0, 1)), (normal(300), normal(280), np.ones(1)), 10)
 
 
+def test_an_encoder_and_a_decoder_are_cut_together(x64):
+    def loss(w, source, target):
+        def attend(x, memory):
+            return x + jax.nn.softmax(x @ w @ memory.T) @ memory
+
+        encoded = attend(source, source)
+        return (attend(attend(target, target), encoded) ** 2).mean()
+
+    args = normal(4, 4), normal(400, 4), normal(300, 4)
+    assert fitted(jax.grad(loss), args, 16, in_axes=(None, None, None)).work < 1.6
+
+
+def test_the_logits_of_a_recurrent_network_whose_steps_are_computed_again(x64):
+    model = nn.Sequential([nn.RNN(nn.LSTMCell(16, param_dtype=float)), nn.Dense(80)])
+    x, labels = normal(1, 2001, 2), np.arange(2001)[None] % 80
+    params = jax.tree.map(lambda p: normal(*p.shape), jax.eval_shape(model.init, KEY, x))
+    plan = fitted(jax.grad(lambda p, x: xent(model.apply(p, x), labels).mean()), (params, x), 4)
+    assert all(words in str(plan) for words in ("steps computed again", "pieces along"))
+
+
+@pytest.mark.parametrize("longer", [lambda x: jnp.append(x, 1), lambda x: jnp.pad(x, (1, 2))])
+@pytest.mark.every_jax
+def test_an_axis_stays_cut_after_rows_are_added(x64, longer):
+    def fn(x):
+        return jnp.tanh(longer(x)[:, None] * jnp.arange(300.0)).var(1).sum()
+
+    whole, x = jax.jit(jax.grad(fn)), normal(500)
+    cut = jax.jit(jt.microbatch(jax.grad(fn), micro_batches=8))
+    assert temporary_bytes(cut, x) < temporary_bytes(whole, x) / 4
+    assert_close(cut(x), whole(x))
+
+
 @pytest.mark.every_jax
 def test_the_body_of_a_while_is_planned_where_it_stands(x64):
     def fn(x, _):

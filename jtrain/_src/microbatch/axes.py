@@ -121,7 +121,9 @@ class _Sources:
             if unknown := [other for other in before if other not in self._origins]:
                 pending.append(unknown[0])
             else:
-                self._origins[pending.pop()] = frozenset().union(*(self._origins[p] for p in before))
+                self._origins[pending.pop()] = frozenset().union(
+                    *(self._origins[p] for p in before)
+                )
         return self._origins[place]
 
     def _before(self, value: Value, axis: int) -> Iterator[Place]:

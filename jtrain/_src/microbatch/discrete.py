@@ -34,14 +34,11 @@ _PICKING = _names("gather slice dynamic_slice split unstack")
 _EXACT = (
     _MOVING | _RANKING | _PICKING | _names("concatenate stack pad rev select_n max min abs neg")
 )
+_WRITING = _names(f"{PLACING} optimization_barrier tile dynamic_update_slice scatter")
 # These may rank too, by a function of the user's or across a mapped axis.
 _MAYBE_RANKING = _names("reduce reduce_window pmax pmin")
 # An element can come out of these and still equal what a like operation made of its twin.
-_TRACEABLE = (
-    _EXACT
-    | _names(f"{ELEMENTWISE} {PLACING} optimization_barrier")
-    | _names("tile dynamic_update_slice scatter")
-)
+_TRACEABLE = _EXACT | _WRITING | _names(ELEMENTWISE)
 
 
 # An activation function takes at most so many operations in a row.
@@ -50,6 +47,18 @@ _ACTIVATION = 4
 
 def holds_floats(value: Value) -> bool:
     return bool(value.nbytes) and jnp.issubdtype(value.dtype, jnp.inexact)
+
+
+def may_decide(op: Op) -> bool:
+    """Says whether the last bit of an operand could make a result jump."""
+    if op.name in ("convert_element_type", "bitcast_convert_type"):
+        return not holds_floats(op.outputs[0])
+    return op.name in _DECIDING
+
+
+def copies(op: Op) -> bool:
+    """Says whether a result can hold the very elements of an operand."""
+    return op.name in _EXACT or op.name in _WRITING
 
 
 def constant_of(value: Value) -> np.ndarray | None:
@@ -164,10 +173,8 @@ class Decisions:
                 self._pinned_twins |= 1 << number
 
     def _decides(self, op: Op) -> bool:
-        if op.name in ("convert_element_type", "bitcast_convert_type"):
-            return not holds_floats(op.outputs[0])
         if op.name not in _COMPARING:
-            return op.name in _DECIDING
+            return may_decide(op)
         a, b = op.inputs
         bounds = [bound for bound in map(constant_of, op.inputs) if bound is not None]
         return not (a is b or np.isinf(bounds).any() or self._is_kink(op, a, b))

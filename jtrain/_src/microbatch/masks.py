@@ -7,7 +7,7 @@ they can be cut along with what reads them.
 import dataclasses
 from typing import Any
 
-from jtrain._src.microbatch.discrete import holds_floats
+from jtrain._src.microbatch.discrete import holds_floats, may_decide
 from jtrain._src.microbatch.graph import Op, Value, alive
 from jtrain._src.microbatch.nodes import Kind, Node, Slot, Whole
 from jtrain._src.microbatch.replaying import read
@@ -22,23 +22,36 @@ _EXACT = {*_COPYING.split(), "eq", "ne", "lt", "le", "gt", "ge", "mul", "neg", "
 
 
 def is_mask(value: Value) -> bool:
-    pending = [value]
+    return bool(recipe(value, exact=True))
+
+
+def recipe(value: Value, exact: bool) -> list[Op] | None:
+    """Returns the few operations that make a value from small ones, in order, if there are such.
+
+    Unless they must be `exact`, they may round, where no decision follows.
+    """
+    ops: list[Op] = []
+    pending = [(value, exact)]
     for _ in range(_FEW):
         if not pending:
-            return bool(value.shape)
-        source = pending.pop()
-        if maker := _maker(source):
-            pending += maker.inputs
-        elif source.nbytes * _INFLATED > value.nbytes:
-            return False
-    return False
+            return list(dict.fromkeys(reversed(ops)))
+        source, exact = pending.pop()
+        is_small = source.nbytes * _INFLATED <= value.nbytes
+        if maker := _maker(source) or (None if exact or is_small else _rounding_maker(source)):
+            ops.append(maker)
+            pending += ((x, exact or may_decide(maker)) for x in maker.inputs)
+        elif not is_small:
+            return None
+    return None
 
 
-def made_anew(value: Value, env: dict[Value, Any]) -> Any:
-    """Computes a mask from its sources."""
-    if (maker := _maker(value)) is None:
-        return read(env, value)
-    return maker.replay(*(made_anew(x, env) for x in maker.inputs))[maker.outputs.index(value)]
+def made_anew(value: Value, env: dict[Value, Any], exact: bool = True) -> Any:
+    """Computes a value by its recipe."""
+    own: dict[Value, Any] = {}
+    for op in recipe(value, exact) or ():
+        operands = (own[x] if x in own else read(env, x) for x in op.inputs)
+        own.update(zip(op.outputs, op.replay(*operands), strict=True))
+    return own[value]
 
 
 def in_the_loops(schedule: Schedule, least: float) -> Schedule:
@@ -74,3 +87,9 @@ def _maker(value: Value) -> Op | None:
         return None
     on_integers = op.name in ELEMENTWISE.split() and not any(map(holds_floats, op.inputs))
     return op if on_integers or op.name in _EXACT else None
+
+
+def _rounding_maker(value: Value) -> Op | None:
+    if not ((op := value.op) and holds_floats(value)) or may_decide(op):
+        return None
+    return op if op.name in (*ELEMENTWISE.split(), "reduce_sum", "dot_general") else None

@@ -17,11 +17,12 @@ from jtrain._src.microbatch.axes import promising
 from jtrain._src.microbatch.control import partition
 from jtrain._src.microbatch.cuts import Piece
 from jtrain._src.microbatch.depth import Depth
-from jtrain._src.microbatch.graph import flatten
+from jtrain._src.microbatch.graph import Graph, Value, flatten
 from jtrain._src.microbatch.refining import Refinement
 from jtrain._src.microbatch.run import Devices
 from jtrain._src.microbatch.schedule import Refined, Scheduler
 from jtrain._src.microbatch.search import MANY_PASSES, MARGIN, Choice, Search, Space
+from jtrain._src.microbatch.sinking import Operand, sinkable, sunk
 from jtrain._src.microbatch.steps import Rearranged, rearrangements
 
 # So many other axes are tried, and fewer if that would mean partitioning more operations than so.
@@ -38,6 +39,8 @@ _ONE_LOOP = 1 / 4
 _DESCENT = 1 / 8, 1 / 2, 9 / 10
 # If the named axis leaves less than this share of a long function's memory, a refusal names that.
 _LEAN = 1 / 256
+# As a last resort, a loop computes those of its constants that take this share of the aim.
+_LARGE_CONSTANT = 1 / 4
 # No plan does more than so many times the function's work.
 _HOPELESS = 16
 
@@ -72,6 +75,7 @@ class Tree:
         self.held, self.devices = named.held, named.devices
         self._deeper = functools.cache(self._search)
         self._rearranged = functools.cache(self._tree_of)
+        self._sunk = functools.cache(lambda chosen: self._like(sunk(self._graph, chosen)))
 
     def fastest(self, count: int | None, memory: int, aim: int) -> Choice | None:
         """Returns the fastest choice that needs at most `aim` of a budget, or None.
@@ -119,7 +123,7 @@ class Tree:
             apart = _fastest([self._in_place(aim), self._depth.within(aim)])
             apart = _fastest([apart, self._along_others(memory, aim, _fastest([best, apart]))])
             best = _fastest([best, apart and apart._replace(apart=Devices(self._room.mesh))])
-        return best or self._without_checkpoints(count, memory, aim)
+        return best or self._rewritten(count, memory, aim)
 
     def _is_cut(self, count: int | None) -> bool:
         """Says whether there is a loop along the named axis."""
@@ -141,22 +145,38 @@ class Tree:
         further = (self._further(search.beside(memory, None), aim) for search in outer)
         return _fastest([found, next(filter(None, further), None)])
 
-    def _without_checkpoints(self, count: int | None, memory: int, aim: int) -> Choice | None:
-        """The user's checkpoints stay where they are, unless nothing fits that way."""
-        if (tree := self._opened) and (choice := tree.fastest(count, memory, aim)):
-            return choice._replace(work=choice.work * tree.named.work / self.named.work)
+    def _rewritten(self, count: int | None, memory: int, aim: int) -> Choice | None:
+        """The user's checkpoints, and what loops read, stay where they are unless nothing fits."""
+        large = {key: v for key, v in self._sinkable.items() if v.nbytes > aim * _LARGE_CONSTANT}
+        tree = self._sunk(frozenset(large)) if large else None
+        sources = dict.fromkeys(value.op.described() for value in large.values() if value.op)
+        notes = tuple(f"computed again in each turn of a loop: {source}" for source in sources)
+        for other, said in (self._opened, ()), (tree, notes):
+            if other and (choice := other.fastest(count, memory, aim)):
+                work = choice.work * other.named.work / self.named.work
+                return choice._replace(work=work, recomputed=said + choice.recomputed)
         return None
 
     @functools.cached_property
     def _opened(self) -> "Tree | None":
+        jaxpr = without_checkpoints(self.named.jaxpr)
+        return None if jaxpr is self.named.jaxpr else self._like(jaxpr)
+
+    @functools.cached_property
+    def _graph(self) -> Graph:
+        return flatten(self.named.jaxpr)
+
+    @functools.cached_property
+    def _sinkable(self) -> dict[Operand, Value]:
+        return sinkable(self._graph)
+
+    def _like(self, jaxpr: Any) -> "Tree":
         old = self.named
-        if (jaxpr := without_checkpoints(old.jaxpr)) is old.jaxpr:
-            return None
         return Tree(Search(jaxpr, old.axes, old.target, old.one, old.held), self._room, self._known)
 
     @functools.cached_property
     def _others(self) -> list[Search]:
-        named, graph = self.named, flatten(self.named.jaxpr)
+        named, graph = self.named, self._graph
         tried = {(index, axis) for index, axis in enumerate(named.axes) if axis is not None}
         new = [axes for axes in promising(graph) if tried.isdisjoint(enumerate(axes))]
         many = min(_MOST_AXES, max(_MOST_OPERATIONS // max(len(graph.ops), 1), 1))
