@@ -104,6 +104,29 @@ def test_the_mask_of_stock_attention_in_scanned_layers(window):
     assert jt.microbatch(gradient, memory=2**22).plan(*args).memory <= 2**22  # A mask takes 2**24.
 
 
+FLOAT_MASKS = {
+    "causal": lambda x, _: nn.make_causal_mask(x[..., 0]),
+    "of flags": lambda x, real: nn.make_attention_mask(real > 0, real > 0, dtype=jnp.bfloat16),
+    "of floats": lambda x, real: nn.make_attention_mask(real, real),
+    "combined": lambda x, real: nn.combine_masks(
+        nn.make_causal_mask(real), nn.make_attention_mask(real, real, jnp.equal)
+    ),
+}
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("name", FLOAT_MASKS)
+def test_a_mask_of_floats_is_no_decision_to_store(name, batch):
+    def loss(w, data):
+        x, mask = data[0][:, :, None], FLOAT_MASKS[name](*data)
+        for _ in range(2):
+            x = nn.dot_product_attention(x @ w, x, x, mask=mask)
+        return (x**2).mean()
+
+    args = jnp.ones((2, 2)), (jnp.ones((batch, 4096, 2)), jnp.ones((batch, 4096)))
+    assert jt.microbatch(jax.grad(loss), memory=2**21).plan(*args).memory <= 2**21  # Of 2**24.
+
+
 def distances(w, clouds):
     z = jnp.tanh(clouds @ w)
     return jax.nn.logsumexp(-((z[:, :, None] - z[:, None]) ** 2).sum(-1), 2).mean()

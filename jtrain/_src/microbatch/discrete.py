@@ -35,6 +35,7 @@ _EXACT = (
     _MOVING | _RANKING | _PICKING | _names("concatenate stack pad rev select_n max min abs neg")
 )
 _WRITING = _names(f"{PLACING} optimization_barrier tile dynamic_update_slice scatter")
+_KEEPING_FLAGS = _MOVING | _names("convert_element_type mul max min")
 # These may rank too, by a function of the user's or across a mapped axis.
 _MAYBE_RANKING = _names("reduce reduce_window pmax pmin")
 # An element can come out of these and still equal what a like operation made of its twin.
@@ -136,6 +137,7 @@ class Decisions:
         self.eager: set[Value] = set()
         self.drifting: set[Value] = set()  # These can differ when they are computed again.
         self._drawn: set[Value] = set()  # These depend on keys, positions and scalars alone.
+        self._flags: set[Value] = set()  # These hold only zeros and ones.
         self._lineages: dict[Value, _Lineage] = {}
         self._numbers: dict[Value, int] = {}  # The place of each array's bit in a lineage.
         self._arrays: list[Value] = []
@@ -143,9 +145,11 @@ class Decisions:
 
     def watch(self, op: Op) -> None:
         self._descend(op)
+        if op.name in _KEEPING_FLAGS and all(map(self._is_flag, op.inputs)):
+            self._flags.update(op.outputs)
         if all(v in self._drawn or v.size == 1 or is_key(v) for v in op.inputs):
             self._drawn.update(op.outputs)
-        elif op.name not in _EXACT or not self.drifting.isdisjoint(op.inputs):
+        elif not (self._is_exact(op) and self.drifting.isdisjoint(op.inputs)):
             self.drifting.update(v for v in op.outputs if v.shape and holds_floats(v))
         if self.drifting.isdisjoint(op.inputs) or not self._decides(op):
             return
@@ -171,6 +175,20 @@ class Decisions:
             if self.level(self._arrays[number]) < level:
                 self.pinned.add(self._arrays[number])
                 self._pinned_twins |= 1 << number
+
+    def _is_flag(self, value: Value) -> bool:
+        return value in self._flags or (bool(value.nbytes) and value.dtype == np.bool_)
+
+    def _is_exact(self, op: Op) -> bool:
+        """Says whether the same operands give the same bits anywhere, as in flax's masks of floats.
+
+        XLA may regroup a chain of products, and may keep a narrow one in more digits.
+        """
+        if op.name in _KEEPING_FLAGS and any(map(self._is_flag, op.inputs)):
+            return True
+        if op.name == "mul" and op.outputs[0].dtype in (np.float32, np.float64):
+            return all(_source(value).op is None for value in op.inputs)
+        return op.name in _EXACT
 
     def _decides(self, op: Op) -> bool:
         if op.name not in _COMPARING:
