@@ -108,6 +108,8 @@ FLOAT_MASKS = {
     "causal": lambda x, _: nn.make_causal_mask(x[..., 0]),
     "of flags": lambda x, real: nn.make_attention_mask(real > 0, real > 0, dtype=jnp.bfloat16),
     "of floats": lambda x, real: nn.make_attention_mask(real, real),
+    "by hand": lambda x, real: (1 - jnp.triu(jnp.ones((x.shape[1],) * 2), 1)) * real[:, None, None],
+    "of times": lambda x, at: abs(at[:, None, :, None] - at[:, None, None]) < 5,
     "combined": lambda x, real: nn.combine_masks(
         nn.make_causal_mask(real), nn.make_attention_mask(real, real, jnp.equal)
     ),

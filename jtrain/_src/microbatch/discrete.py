@@ -35,7 +35,7 @@ _EXACT = (
     _MOVING | _RANKING | _PICKING | _names("concatenate stack pad rev select_n max min abs neg")
 )
 _WRITING = _names(f"{PLACING} optimization_barrier tile dynamic_update_slice scatter")
-_KEEPING_FLAGS = _MOVING | _names("convert_element_type mul max min")
+_KEEPING_FLAGS = _MOVING | _names("convert_element_type mul max min select_n")
 # These may rank too, by a function of the user's or across a mapped axis.
 _MAYBE_RANKING = _names("reduce reduce_window pmax pmin")
 # An element can come out of these and still equal what a like operation made of its twin.
@@ -44,6 +44,8 @@ _TRACEABLE = _EXACT | _WRITING | _names(ELEMENTWISE)
 
 # An activation function takes at most so many operations in a row.
 _ACTIVATION = 4
+# A mask is looked through for at most so many operations in a row.
+_MASK = 10
 
 
 def holds_floats(value: Value) -> bool:
@@ -80,6 +82,29 @@ def constant_of(value: Value) -> np.ndarray | None:
             return None  # NumPy and XLA may disagree on what is out of range.
         number = cast
     return number
+
+
+def rounds_alike(op: Op) -> bool:
+    """Says whether arithmetic gives the same bits wherever it runs, as that of a float mask does.
+
+    Otherwise XLA may regroup it with what made its operands, or keep more digits than its dtype's.
+    """
+    if op.name not in ("add", "sub", "mul", "convert_element_type"):
+        return False
+    if (any if op.name == "mul" else all)(map(_is_flag, op.inputs)):
+        return True
+    is_wide = op.outputs[0].dtype in (np.float32, np.float64)
+    return is_wide and all(_source(value).op is None for value in op.inputs)
+
+
+def _is_flag(value: Value, steps: int = _MASK) -> bool:
+    """Says whether an array is known to hold only zeros and ones."""
+    if value.dtype == np.bool_ or constant_of(value) in (0, 1):
+        return True
+    if (op := value.op) is None or not steps:
+        return False
+    negates = op.name == "sub" and constant_of(op.inputs[0]) == 1
+    return (negates or op.name in _KEEPING_FLAGS) and all(_is_flag(x, steps - 1) for x in op.inputs)
 
 
 def untie(op: Op) -> tuple[str, list[Value]] | None:
@@ -137,7 +162,6 @@ class Decisions:
         self.eager: set[Value] = set()
         self.drifting: set[Value] = set()  # These can differ when they are computed again.
         self._drawn: set[Value] = set()  # These depend on keys, positions and scalars alone.
-        self._flags: set[Value] = set()  # These hold only zeros and ones.
         self._lineages: dict[Value, _Lineage] = {}
         self._numbers: dict[Value, int] = {}  # The place of each array's bit in a lineage.
         self._arrays: list[Value] = []
@@ -145,11 +169,9 @@ class Decisions:
 
     def watch(self, op: Op) -> None:
         self._descend(op)
-        if op.name in _KEEPING_FLAGS and all(map(self._is_flag, op.inputs)):
-            self._flags.update(op.outputs)
         if all(v in self._drawn or v.size == 1 or is_key(v) for v in op.inputs):
             self._drawn.update(op.outputs)
-        elif not (self._is_exact(op) and self.drifting.isdisjoint(op.inputs)):
+        elif not (self.drifting.isdisjoint(op.inputs) and (op.name in _EXACT or rounds_alike(op))):
             self.drifting.update(v for v in op.outputs if v.shape and holds_floats(v))
         if self.drifting.isdisjoint(op.inputs) or not self._decides(op):
             return
@@ -175,20 +197,6 @@ class Decisions:
             if self.level(self._arrays[number]) < level:
                 self.pinned.add(self._arrays[number])
                 self._pinned_twins |= 1 << number
-
-    def _is_flag(self, value: Value) -> bool:
-        return value in self._flags or (bool(value.nbytes) and value.dtype == np.bool_)
-
-    def _is_exact(self, op: Op) -> bool:
-        """Says whether the same operands give the same bits anywhere, as in flax's masks of floats.
-
-        XLA may regroup a chain of products, and may keep a narrow one in more digits.
-        """
-        if op.name in _KEEPING_FLAGS and any(map(self._is_flag, op.inputs)):
-            return True
-        if op.name == "mul" and op.outputs[0].dtype in (np.float32, np.float64):
-            return all(_source(value).op is None for value in op.inputs)
-        return op.name in _EXACT
 
     def _decides(self, op: Op) -> bool:
         if op.name not in _COMPARING:

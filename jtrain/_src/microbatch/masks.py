@@ -7,7 +7,7 @@ they can be cut along with what reads them.
 import dataclasses
 from typing import Any
 
-from jtrain._src.microbatch.discrete import holds_floats, may_decide
+from jtrain._src.microbatch.discrete import holds_floats, may_decide, rounds_alike
 from jtrain._src.microbatch.graph import Op, Value, alive
 from jtrain._src.microbatch.nodes import Kind, Node, Slot, Whole
 from jtrain._src.microbatch.replaying import read
@@ -86,7 +86,7 @@ def _maker(value: Value) -> Op | None:
     if not (value.shape and (op := value.op)):
         return None
     on_integers = op.name in ELEMENTWISE.split() and not any(map(holds_floats, op.inputs))
-    return op if on_integers or op.name in _EXACT else None
+    return op if on_integers or op.name in _EXACT or rounds_alike(op) else None
 
 
 def _rounding_maker(value: Value) -> Op | None:
