@@ -80,12 +80,14 @@ def test_the_positions_of_one_sequence(x64, scanned):
 
 
 @pytest.mark.parametrize("explicit", [False, True])
+@pytest.mark.parametrize("dropout", [0, 0.25])
 @pytest.mark.every_jax
-def test_a_mask_that_the_batch_shares_is_cut_inside_its_pieces(x64, explicit):
+def test_a_mask_that_the_batch_shares_is_cut_inside_its_pieces(x64, explicit, dropout):
     def loss(w, x):
         h = (x @ w)[:, :, None]
         earlier = jnp.tril(jnp.ones((1, 1, 1024, 1024), bool))
-        return (nn.dot_product_attention(h, h, h, mask=earlier) ** 2).mean()
+        options = {"mask": earlier, "dropout_rate": dropout, "dropout_rng": KEY}
+        return (nn.dot_product_attention(h, h, h, **options) ** 2).mean()
 
     mesh, sgd, w, x = mesh_of(2, explicit), optax.sgd(1), normal(2, 2), normal(2, 1024, 2)
     step = jt.make_train_step(lambda w, _, b: loss(w, b.data), sgd, mesh=mesh, memory=2**19)

@@ -19,6 +19,7 @@ _INFLATED, _FEW = 8, 64
 # These give the same bits wherever they run, as does all arithmetic on integers.
 _COPYING = "iota broadcast_in_dim reshape squeeze transpose select_n convert_element_type"
 _EXACT = {*_COPYING.split(), "eq", "ne", "lt", "le", "gt", "ge", "mul", "neg", "abs", "max", "min"}
+_DRAWING = {*ELEMENTWISE.split(), "random_bits", "bitcast_convert_type"}
 
 
 def is_mask(value: Value) -> bool:
@@ -69,14 +70,15 @@ def _with_masks(loop: Loop, least: float) -> Loop:
     found: dict[Slot, Node] = {}
 
     def add(slot: Slot) -> None:
-        node, maker = slot.node, _maker(slot.value)
+        node, maker = slot.node, _maker(slot.value) or _drawn_maker(slot.value)
         if node and maker and node.kind is Kind.WHOLE and slot not in found:
             for operand in node.inputs:
                 add(operand)
             found[slot] = dataclasses.replace(node, run=Whole(maker.bind))
 
     for slot in (s for node in loop.nodes if node.kind is Kind.PIECE for s in node.inputs):
-        if slot.form is None and slot.value.nbytes >= least and is_mask(slot.value):
+        is_large = slot.form is None and slot.value.nbytes >= least
+        if is_large and (is_mask(slot.value) or _drawn_maker(slot.value)):
             add(slot)
     return dataclasses.replace(loop, nodes=[*found.values(), *loop.nodes]) if found else loop
 
@@ -87,6 +89,19 @@ def _maker(value: Value) -> Op | None:
         return None
     on_integers = op.name in ELEMENTWISE.split() and not any(map(holds_floats, op.inputs))
     return op if on_integers or op.name in _EXACT or rounds_alike(op) else None
+
+
+def _drawn_maker(value: Value) -> Op | None:
+    """Returns the last of a few operations that make an array from one key, as dropout's mask."""
+    pending = [value]
+    for _ in range(_FEW):
+        if not pending:
+            return value.op if value.size > 1 else None
+        if (source := pending.pop()).size > 1:
+            if not ((op := source.op) and (op.name in _DRAWING or _maker(source))):
+                return None
+            pending += op.inputs
+    return None
 
 
 def _rounding_maker(value: Value) -> Op | None:
