@@ -81,6 +81,17 @@ def test_a_budget_holds_on_a_card_and_the_plan_is_the_calls(card, extra_rows):
     assert card.upper() in str(plan)
 
 
+def test_a_budget_holds_for_a_long_chain_that_could_all_be_fused():
+    def simulated(rate, u):
+        for _ in range(20):
+            u += rate * jnp.sin(jnp.roll(u, 1, 0) - u)
+        return u.var()
+
+    gradient, args = jax.grad(simulated), on(cards("h100"), [kind(1024, 1024)] * 2)
+    budget = temporary_bytes(jax.jit(gradient), *args) // 2
+    assert temporary_bytes(jax.jit(jt.microbatch(gradient, memory=budget)), *args) <= budget
+
+
 def test_a_plan_goes_by_the_devices_of_its_arguments():
     fn, args = DENSE
     cut = jt.microbatch(fn, micro_batches=8)

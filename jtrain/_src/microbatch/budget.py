@@ -34,7 +34,7 @@ def within(search: Tree, compiler: Compiler, count: int | None, budget: Budget) 
     memory = budget.nbytes
 
     def fitting(choice: Choice) -> Choice | None:
-        if is_ample(search, choice, memory):
+        if is_ample(search.named, choice, memory):
             return choice
         counted = _counted(search, compiler, choice)
         return counted if counted.needs <= memory else None
@@ -94,8 +94,11 @@ def _refusal(tree: Tree, leanest: Choice, count: int | None, budget: Budget) -> 
     return "\n".join(lines + (["It runs:", *steps] if (steps := outline(leanest)) else []))
 
 
-def is_ample(search: Search | Tree, choice: Choice, memory: int) -> bool:
-    return _AMPLE * (choice.memory + search.largest) <= memory
+def is_ample(search: Search, choice: Choice, memory: int) -> bool:
+    """Says whether a choice would fit even if its estimate were far off."""
+    if _AMPLE * (choice.memory + search.largest) > memory:
+        return False
+    return search.unfused / (choice.pieces * search.devices) + search.held <= memory
 
 
 def exceeds_whole(search: Search, compiler: Compiler, choice: Choice) -> bool:

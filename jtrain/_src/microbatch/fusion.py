@@ -16,6 +16,8 @@ _ARITHMETIC = {"add", "add_any", "sub", "mul", "div", "square", "neg"}
 _SMALL = 8
 # Beyond so many kernels or sources, their number changes no decision.
 _MANY = 6
+# A kernel computes at most so many shared arrays in a row, where the arithmetic counts too.
+_NESTED = 3
 
 
 def fuse(steps: list[Step], returned: Collection[Array], habits: Habits) -> list[Step]:
@@ -117,8 +119,10 @@ def _store_what_is_needed(
             if array.stored:
                 continue
             kernels = _kernels(array, fused_into)
-            if len(kernels) > 1 and step not in in_products and step not in called:
-                shared[array] = len(kernels)
+            # One kernel, too, computes an array again for each place at which it reads it.
+            copies = max(len(kernels), _places(array))
+            if copies > 1 and step not in in_products and step not in called:
+                shared[array] = copies
             else:
                 fused_into.setdefault(step, set()).update(kernels)
     return shared
@@ -127,9 +131,12 @@ def _store_what_is_needed(
 def _store_what_is_shared(fusible: list[Step], shared: dict[Array, int], habits: Habits) -> None:
     """Each of several kernels computes an array again, unless it would have too much to read."""
     hashing: set[Step | None] = set()
+    nested: dict[Step | None, int] = {}  # The most shared arrays in a row that it computes.
     for step in fusible:
         step.sources = _sources(step)
-        fused = (array.maker for array in step.inputs if not array.stored)
+        fused = [array.maker for array in step.inputs if not array.stored]
+        before = max(map(nested.__getitem__, fused), default=0)
+        nested[step] = before + any(map(shared.__contains__, step.outputs))
         if step.name == "random_bits" or not hashing.isdisjoint(fused):
             hashing.add(step)
         for array in filter(shared.__contains__, step.outputs):
@@ -138,7 +145,7 @@ def _store_what_is_shared(fusible: list[Step], shared: dict[Array, int], habits:
                 array.stored = True
             elif habits.weighs_traffic:
                 again, once = (kernels - 1) * sum(sizes), (kernels + 1) * array.nbytes
-                array.stored = again > once or step in hashing
+                array.stored = again > once or step in hashing or before >= _NESTED
             elif habits.emulates_narrow and is_narrow(array.slot):
                 array.stored = array.width == 1  # Its conversions make any operation expensive.
             else:
@@ -162,6 +169,12 @@ def _kernels(array: Array, fused_into: dict[Step, set[Step]]) -> set[Step]:
         if len(found) < _MANY:
             found |= fused_into.get(reader) or {reader}
     return found
+
+
+def _places(array: Array) -> int:
+    """Returns at how many offsets an array is read, as by a stencil."""
+    shifted = [step.name == "slice" for step in array.readers]
+    return sum(shifted) + (not all(shifted))
 
 
 def _sources(step: Step) -> dict[Array, None]:

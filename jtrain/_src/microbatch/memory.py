@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Sequence
 from jtrain._src.microbatch.costs import ways
 from jtrain._src.microbatch.cuts import Piece
 from jtrain._src.microbatch.fusion import fuse
-from jtrain._src.microbatch.graph import WITH_BODIES, Op, bodies
+from jtrain._src.microbatch.graph import WITH_BODIES, Graph, Op, bodies
 from jtrain._src.microbatch.kernels import Array, Role, Step, Steps, programs, whole
 from jtrain._src.microbatch.nodes import Kind, Node, Slot
+from jtrain._src.microbatch.rules.cost import FREE
 from jtrain._src.targets.cpu import CPU
 from jtrain._src.targets.target import Habits
 
@@ -139,6 +140,16 @@ def inside(op: Op) -> float:
     """Returns about the bytes that the body of a whole loop or branch needs, on any target."""
     peaks = (Peak(body.nodes, body.outputs, CPU.habits) for body in map(whole, bodies(op)))
     return max((peak.at(Piece(1)) for peak in peaks), default=0)
+
+
+def unfused(graph: Graph) -> float:
+    """Returns the most bytes that a graph would hold if XLA fused nothing."""
+    last = {value: time for time, op in enumerate(graph.ops) for value in op.inputs}
+    loads: list[Load] = []
+    for time, op in enumerate(graph.ops):
+        loads += [(time, last.get(v, time), v.nbytes) for v in op.outputs if op.name not in FREE]
+        loads += [(time, time, max(map(unfused, bodies(op)), default=0))]
+    return highest(loads)
 
 
 def levels(loads: Sequence[tuple[int, int, float]]) -> list[float]:

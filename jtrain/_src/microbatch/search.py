@@ -13,7 +13,7 @@ from jtrain._src.microbatch.control import partition
 from jtrain._src.microbatch.cuts import Cut, Piece
 from jtrain._src.microbatch.graph import flatten
 from jtrain._src.microbatch.kernels import whole
-from jtrain._src.microbatch.memory import Peak
+from jtrain._src.microbatch.memory import Peak, unfused
 from jtrain._src.microbatch.run import Devices, run
 from jtrain._src.microbatch.schedule import Schedule, Scheduler
 from jtrain._src.microbatch.storing import PRICES
@@ -104,6 +104,11 @@ class Search:
         seconds = target.rates.seconds(cost)
         self.whole = Choice(None, 1, 1.0, seconds, math.ceil(self.peak) + held)
         self.space = functools.cache(self._space)
+
+    @functools.cached_property
+    def unfused(self) -> float:
+        """The bytes of the whole function, with no trust in what XLA will fuse."""
+        return unfused(flatten(self.jaxpr))
 
     def counted(self, count: int) -> Choice:
         """Returns the choice for a count alone."""

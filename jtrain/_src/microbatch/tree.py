@@ -71,8 +71,7 @@ class Tree:
 
     def __init__(self, named: Search, room: Room, known: dict[Hashable, "Tree"]) -> None:
         self.named, self._room, self._known = named, room, known
-        self.whole, self.largest = named.whole, named.largest
-        self.held, self.devices = named.held, named.devices
+        self.whole, self.held, self.devices = named.whole, named.held, named.devices
         self._deeper = functools.cache(self._search)
         self._rearranged = functools.cache(self._tree_of)
         self._sunk = functools.cache(lambda chosen: self._like(sunk(self._graph, chosen)))
