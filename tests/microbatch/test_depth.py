@@ -8,6 +8,8 @@ import optax
 import pytest
 
 import jtrain as jt
+from jtrain._src.microbatch.control import partition
+from jtrain._src.microbatch.schedule import Scheduler
 from tests.microbatch.test_trees import KEY, fitted, normal
 from tests.support import assert_close, mesh_of, temporary_bytes
 
@@ -144,3 +146,21 @@ def test_a_u_net_on_one_image_fits_half_its_memory_on_an_h100():
     gradient = jax.grad(UNet().apply)
     budget = temporary_bytes(jax.jit(gradient), *args) // 2
     assert jt.microbatch(gradient, memory=budget).plan(*args).memory <= budget
+
+
+def unrolled(steps):
+    def fn(rate, u):
+        for _ in range(steps):
+            u += rate * jnp.sin(jnp.roll(u, (1, 1), (0, 1)) - u)
+        return u.var()
+
+    return jax.grad(fn), [jax.ShapeDtypeStruct((256, 256), jnp.float32)] * 2
+
+
+def test_no_pass_runs_a_long_chain_of_cheap_operations_from_its_start():
+    def operations(steps):
+        fn, args = unrolled(steps)
+        scheduler = Scheduler(partition(jax.make_jaxpr(fn)(*args), [None, 0], 2**16, 16))
+        return sum(len(loop.nodes) for loop in scheduler.schedule(np.inf).loops)
+
+    assert operations(60) < 3 * operations(30)

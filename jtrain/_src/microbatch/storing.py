@@ -16,6 +16,8 @@ from jtrain._src.targets.target import Cost, Rates
 
 # A result is cheap if it takes no more work than writing it so many times.
 _CHEAP = 3
+# A chain of cheap results ends at this much, or each later loop would run all of it again.
+_CHAIN = 32
 # Operations for each byte.
 PRICES = [2.0**exponent for exponent in range(-2, 22)]
 
@@ -50,7 +52,8 @@ class Network:
             total = rates.operations(cost(node)) + max((since[slot] for slot in inputs), default=0)
             made = []
             for slot in node.outputs:
-                if slot in pinned or self._worth(slot, nearest, cost(node)):
+                is_far = total > _CHAIN * rates.operations(Cost(moved=slot.value.nbytes))
+                if slot in pinned or self._worth(slot, nearest, cost(node), is_far):
                     made.append(len(self.slots))
                     self._nearest[slot], since[slot] = frozenset(made[-1:]), 0
                     self.slots.append(slot)
@@ -74,12 +77,13 @@ class Network:
         self._flows: dict[int, tuple[int, Flow]] = {}
         self.loads = functools.cache(self._loads)
 
-    def _worth(self, slot: Slot, nearest: frozenset[int], cost: Cost) -> bool:
-        """A cheap result is not worth storing if what it is made from is no larger."""
+    def _worth(self, slot: Slot, nearest: frozenset[int], cost: Cost, is_far: bool) -> bool:
+        """A cheap result is not worth storing if what it is made from is near, and no larger."""
         if not isinstance(slot.form, Cut) or (slot.node and slot.node.kind is Kind.TAKE):
             return False
         sources = sum(self.slots[number].value.nbytes for number in nearest)
-        return work(cost) > _CHEAP * BYTE * slot.value.nbytes or sources > slot.value.nbytes
+        is_dear = is_far or work(cost) > _CHEAP * BYTE * slot.value.nbytes
+        return is_dear or sources > slot.value.nbytes
 
     def nearest(self, slots: Iterable[Slot]) -> frozenset[int]:
         return frozenset().union(*(self._nearest[slot] for slot in slots))
