@@ -104,7 +104,7 @@ def _pass(loop: Loop, count: int, devices: Devices, env: dict[Slot, Any], filler
         mapped = devices.map(each_device, (P(), *ins), (P(), outs))
         filler, found = mapped(filler, shared, blocks + loaded)
         totals = dict(zip(results, found, strict=True))
-        joined = [_finish(join.inputs[0], totals[join.inputs[0]]) for join in loop.joins]
+        joined = [finished(join.inputs[0], totals[join.inputs[0]]) for join in loop.joins]
         return filler, [totals[slot] for slot in loop.stores] + joined
 
     outputs = loop.stores + [join.outputs[0] for join in loop.joins]
@@ -150,16 +150,17 @@ def _loop(
         evaluate(nodes, piece, env)
         env.update({new: piece.spare(env[new], env[old], new.cut) for new, old in over.items()})
         totals = [
-            _add(piece, s, total, env[s]) for s, total in zip(loop.results, totals, strict=True)
+            added(piece, s, total, env[s]) for s, total in zip(loop.results, totals, strict=True)
         ]
         following = dataclasses.replace(piece, index=piece.index + 1)
         return filler ^ piece.index, totals, ahead(following, totals)
 
-    start = [blocks.pop(over[s]) if s in over else _start(first, s, filler) for s in loop.results]
+    start = [blocks.pop(over[s]) if s in over else started(first, s, filler) for s in loop.results]
     return lax.fori_loop(0, first.count, turn, (filler, start, ahead(first, start)))[:2]
 
 
-def _start(piece: Piece, slot: Slot, filler: jax.Array) -> jax.Array:
+def started(piece: Piece, slot: Slot, filler: jax.Array) -> jax.Array:
+    """Returns an empty total, or the block that a slot's pieces are written into."""
     form, value = slot.form, slot.value
     if isinstance(form, Cut):
         if value.on_host:
@@ -175,7 +176,7 @@ def _start(piece: Piece, slot: Slot, filler: jax.Array) -> jax.Array:
     return typed_as(empty, value.aval)
 
 
-def _add(piece: Piece, slot: Slot, total: jax.Array, x: jax.Array) -> jax.Array:
+def added(piece: Piece, slot: Slot, total: jax.Array, x: jax.Array) -> jax.Array:
     if isinstance(slot.form, Cut):
         return piece.put(total, moved(x, slot.value.aval), slot.form)
     assert slot.form is not None
@@ -184,7 +185,7 @@ def _add(piece: Piece, slot: Slot, total: jax.Array, x: jax.Array) -> jax.Array:
     return slot.form.combine(total, block)
 
 
-def _finish(slot: Slot, total: jax.Array) -> jax.Array:
+def finished(slot: Slot, total: jax.Array) -> jax.Array:
     if isinstance(slot.form, Cut):
         return from_blocks(total, slot.form, slot.value.shape)
     return moved(total.astype(slot.value.dtype), slot.value.aval)

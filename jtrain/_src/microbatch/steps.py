@@ -120,6 +120,13 @@ def without_residuals(
     return Rearranged(graph, blocks) if blocks else None
 
 
+def public_stacks(graph: Graph) -> list[Value]:
+    """Returns the stacks of scans that some operation reads whole."""
+    private, read = _private(graph), {value for op in graph.ops for value in op.inputs}
+    stacks = (x for op in graph.ops if op.name == "scan" for x in stacked(op))
+    return [x for x in stacks if x in read and x not in private]
+
+
 def _private(graph: Graph) -> dict[Value, set[Op]]:
     """Returns the stacks of scans that nothing reads but other scans, step by step, with those."""
     scans = [op for op in graph.ops if op.name == "scan"]

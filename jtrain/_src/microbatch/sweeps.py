@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jtrain._src.core.extend import core
+from jtrain._src.core.extend import core, source_info_util
 from jtrain._src.microbatch.graph import Graph, Op, Value, bodies, nbytes, scan_layout
 from jtrain._src.microbatch.masks import is_mask, made_anew
 from jtrain._src.microbatch.replaying import Replay, read, scan_as
@@ -128,19 +128,26 @@ class _Sweep:
     ) -> tuple[Any, Rows, dict["_Run", Any]]:
         """Returns a scan's last carry, what it stacks for good, and its carry at each block."""
         before, kept = self._group.before(scan), self._kept(scan, rows)
+        runs = _runs(length, sizes[0], scan.params["reverse"])
+        # Some steps of an array would be a copy, unless XLA finds them in what `_joined` was given.
+        sliced = [key for key in rows if len(runs) == 1 or _is_stacked(key)]
 
-        def block(size: int, carry: Any, given: Any) -> Any:
+        def block(part: _Run, carry: Any, given: Any) -> Any:
             carries = dict(zip(before, given[0], strict=True)) | {scan: carry}
-            own = dict(zip(rows, given[1], strict=True))
-            end, made = self._within(scan, size, sizes[1:], carries, own)
+            own = dict(zip(sliced, given[1], strict=True))
+            own |= {key: part.block(x, given[2]) for key, x in rows.items() if key not in own}
+            end, made = self._within(scan, part.size, sizes[1:], carries, own)
             return end, (carry, [made[key] for key in kept])
 
         own_starts, parts = {}, {}
-        for part in _runs(length, sizes[0], scan.params["reverse"]):
-            given = [starts[other][part] for other in before], part.blocks(list(rows.values()))
-            turn = functools.partial(block, part.size)
+        for part in runs:
+            index = None if len(sliced) == len(rows) else jnp.arange(part.count, dtype=np.int32)
+            xs = part.blocks([rows[key] for key in sliced])
+            given = [starts[other][part] for other in before], xs, index
+            turn = functools.partial(block, part)
             carry, (own_starts[part], parts[part]) = scan_as(scan, turn, carry, given, part.count)
-        return carry, dict(zip(kept, _joined(parts), strict=True)), own_starts
+        with source_info_util.user_context(scan.origin):
+            return carry, dict(zip(kept, _joined(parts), strict=True)), own_starts
 
     def _within(
         self, scan: Op, length: int, sizes: Sequence[int], carries: Carries, rows: Rows
@@ -231,6 +238,11 @@ class _Run(NamedTuple):
         last = self.first + self.count * self.size
         return jax.tree.map(lambda x: x[self.first : last].reshape(*shape, *x.shape[1:]), xs)
 
+    def block(self, xs: Any, index: Any) -> Any:
+        start = self.first + index * self.size
+        rows = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, self.size), xs)
+        return jax.tree.map(lambda x: x[0], rows) if self.size == 1 else rows
+
     def steps(self, ys: Any) -> Any:
         return ys if self.size == 1 else jax.tree.map(lambda y: lax.collapse(y, 0, 2), ys)
 
@@ -240,6 +252,10 @@ def _runs(length: int, size: int, reverse: bool) -> list[_Run]:
     count, rest = divmod(length, size)
     runs = [_Run(0, count, size), _Run(count * size, 1, rest)]
     return [part for part in (runs[::-1] if reverse else runs) if part.count * part.size]
+
+
+def _is_stacked(key: Value | Op) -> bool:
+    return isinstance(key, Op) or bool(key.op and key.op.name == "scan")
 
 
 def _joined(parts: dict[_Run, Any]) -> Any:

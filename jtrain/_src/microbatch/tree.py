@@ -7,7 +7,7 @@ between two, is a function like any other, and gets a tree of its own in the mem
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jtrain._src.core.jaxprs import without_checkpoints
@@ -23,7 +23,8 @@ from jtrain._src.microbatch.run import Devices
 from jtrain._src.microbatch.schedule import Refined, Scheduler
 from jtrain._src.microbatch.search import MANY_PASSES, MARGIN, Choice, Search, Space
 from jtrain._src.microbatch.sinking import Operand, sinkable, sunk
-from jtrain._src.microbatch.steps import Rearranged, rearrangements
+from jtrain._src.microbatch.steps import Rearranged, public_stacks, rearrangements
+from jtrain._src.microbatch.stepwise import step_by_step
 
 # So many other axes are tried, and fewer if that would mean partitioning more operations than so.
 _MOST_AXES, _MOST_OPERATIONS = 4, 12_000
@@ -39,8 +40,10 @@ _ONE_LOOP = 1 / 4
 _DESCENT = 1 / 8, 1 / 2, 9 / 10
 # If the named axis leaves less than this share of a long function's memory, a refusal names that.
 _LEAN = 1 / 256
-# As a last resort, a loop computes those of its constants that take this share of the aim.
-_LARGE_CONSTANT = 1 / 4
+# With many passes, it does so if the named axis leaves less than this.
+_SOME = 1 / 4
+# As a last resort, a loop is rewritten if a constant or a stack of it takes this share of the aim.
+_LARGE = 1 / 4
 # No plan does more than so many times the function's work.
 _HOPELESS = 16
 
@@ -74,16 +77,21 @@ class Tree:
         self.whole, self.held, self.devices = named.whole, named.held, named.devices
         self._deeper = functools.cache(self._search)
         self._rearranged = functools.cache(self._tree_of)
+        self._stepwise = functools.cache(lambda stack: self._like(step_by_step(self._graph, stack)))
         self._sunk = functools.cache(lambda chosen: self._like(sunk(self._graph, chosen)))
 
     def fastest(self, count: int | None, memory: int, aim: int) -> Choice | None:
         """Returns the fastest choice that needs at most `aim` of a budget, or None.
 
-        One along the named axis alone goes first, since that is what the user expects.
+        One along the named axis alone goes first, since that is what the user expects. It must
+        compete if it has dear joins inside a loop, as the rows of a simulation's grid would.
         """
         alone = self.named.fastest(count, memory, aim) if self._is_cut(count) else None
+        if alone and not (alone.schedule and alone.schedule.inner and alone.work > _FAIR):
+            return alone
         # A long function's further cuts start from the partition that was just made.
-        return alone or self._deeper(count, memory if self.named.is_long else _rounded(memory), aim)
+        other = self._deeper(count, memory if self.named.is_long else _rounded(memory), aim)
+        return _fastest([alone, other]) or alone
 
     def leanest(self, count: int | None, slack: float) -> list[Choice]:
         """Returns a few choices, of which XLA is likely to give one the least memory of all."""
@@ -98,7 +106,7 @@ class Tree:
     def _descent(self, named: Choice) -> Sequence[float]:
         """Each step plans the function anew, so a long one takes few of them, or none."""
         if named.schedule and len(named.schedule.loops) > MANY_PASSES:
-            return ()
+            return () if named.memory < self.whole.memory * _SOME else _DESCENT[:1]
         if not self.named.is_long:
             return _DESCENT
         return () if named.memory < self.whole.memory * _LEAN else _DESCENT[:-1]
@@ -111,14 +119,16 @@ class Tree:
         """Looks beyond one cut along the named axis. `memory` says which values count as small."""
         if aim <= self.held * MARGIN:
             return None
-        best = None
-        if is_cut := self._is_cut(count):
+        best, is_cut = None, self._is_cut(count)
+        # A count that was asked for, and a mesh, bind the outermost cut to the named axis.
+        is_free = not is_cut or (count is None and self.devices == 1)
+        if is_cut:
             space = self.named.beside(memory, count)
             best = self._further(space, aim)
-            if space.is_deep:  # What its passes store takes the memory, and is cut already.
-                return best
-        # A count that was asked for, and a mesh, bind the outermost cut to the named axis.
-        if not is_cut or (count is None and self.devices == 1):
+            if space.is_deep:  # Other axes would take as long to plan, and depth alone does not.
+                whole = self._depth.within(aim) if is_free and not best else None
+                return best or (whole and whole._replace(apart=Devices(self._room.mesh)))
+        if is_free:
             apart = _fastest([self._in_place(aim), self._depth.within(aim)])
             apart = _fastest([apart, self._along_others(memory, aim, _fastest([best, apart]))])
             best = _fastest([best, apart and apart._replace(apart=Devices(self._room.mesh))])
@@ -145,21 +155,26 @@ class Tree:
         return _fastest([found, next(filter(None, further), None)])
 
     def _rewritten(self, count: int | None, memory: int, aim: int) -> Choice | None:
-        """The user's checkpoints, and what loops read, stay where they are unless nothing fits."""
-        large = {key: v for key, v in self._sinkable.items() if v.nbytes > aim * _LARGE_CONSTANT}
-        tree = self._sunk(frozenset(large)) if large else None
-        sources = dict.fromkeys(value.op.described() for value in large.values() if value.op)
-        notes = tuple(f"computed again in each turn of a loop: {source}" for source in sources)
-        for other, said in (self._opened, ()), (tree, notes):
-            if other and (choice := other.fastest(count, memory, aim)):
-                work = choice.work * other.named.work / self.named.work
-                return choice._replace(work=work, recomputed=said + choice.recomputed)
+        """The user's checkpoints and loops stay as they are, unless nothing fits that way."""
+        for tree, notes in self._rewritings(aim * _LARGE):
+            if tree and (choice := tree.fastest(count, memory, aim)):
+                work = choice.work * tree.named.work / self.named.work
+                return _fastest([choice._replace(work=work, recomputed=notes + choice.recomputed)])
         return None
+
+    def _rewritings(self, large: float) -> Iterator[tuple["Tree | None", tuple[str, ...]]]:
+        """Yields other ways to write the function, each with its lines for the plan."""
+        yield self._opened, ()
+        if constants := {key: v for key, v in self._sinkable.items() if v.nbytes > large}:
+            notes = _notes("computed again in each turn of a loop", constants.values())
+            yield self._sunk(frozenset(constants)), notes
+        stack = max(public_stacks(self._graph), key=lambda value: value.nbytes, default=None)
+        if stack and stack.nbytes > large:
+            yield self._stepwise(stack), _notes("its outputs are read step by step", [stack])
 
     @functools.cached_property
     def _opened(self) -> "Tree | None":
-        jaxpr = without_checkpoints(self.named.jaxpr)
-        return None if jaxpr is self.named.jaxpr else self._like(jaxpr)
+        return self._like(without_checkpoints(self.named.jaxpr))
 
     @functools.cached_property
     def _graph(self) -> Graph:
@@ -169,8 +184,9 @@ class Tree:
     def _sinkable(self) -> dict[Operand, Value]:
         return sinkable(self._graph)
 
-    def _like(self, jaxpr: Any) -> "Tree":
-        old = self.named
+    def _like(self, jaxpr: Any) -> "Tree | None":
+        if jaxpr is None or jaxpr is (old := self.named).jaxpr:
+            return None
         return Tree(Search(jaxpr, old.axes, old.target, old.one, old.held), self._room, self._known)
 
     @functools.cached_property
@@ -273,6 +289,10 @@ def _over_depth(space: Space, aim: int) -> Choice | None:
     """Cuts along one axis, and runs some of the loops and of what lies between them again."""
     choice = space.modest(aim * _ONE_LOOP)
     return choice and Depth(space, choice).within(aim)
+
+
+def _notes(what: str, values: Iterable[Value]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(f"{what}: {value.op.described()}" for value in values if value.op))
 
 
 def _rounded(aim: int) -> int:
