@@ -94,6 +94,23 @@ def of(fn):
     return lambda params, state, batch: fn(batch.data)
 
 
+def test_centred_rows_that_are_summed_or_moved_within_each_example(x64):
+    def fn(x):
+        c, p = x - x.mean(0), jax.nn.softmax(x)
+        images = x.reshape(-1, 2, 2)
+        return (c**2).sum(1).mean(), {
+            "inception score": jnp.exp((p * (jnp.log(p) - jnp.log(p.mean(0)))).sum(1).mean()),
+            "two columns": (c[:, 0] * c[:, -1]).mean(),
+            "images": ((images - images.mean(0)).reshape(len(x), -1) ** 3).mean(1).mean(),
+            "products": (jax.vmap(jnp.dot)(c, c).mean(), jnp.einsum("bd,bd->d", c, c)),
+            "towards the centre": (x @ x.mean(0)).var(),
+        }
+
+    loss, metrics = fn(jnp.asarray(DATA["x"]))
+    got = jt.evaluate(of(fn), None, None, jt.DistributedDataset(DATA["x"]).batches(4))
+    assert_close(got, jt.Evaluation(loss, 13, metrics))
+
+
 def test_sums_and_maxima():
     batches = jt.DistributedDataset(np.arange(10.0)).batches(4)
     got = jt.evaluate(of(lambda x: (x, [x.sum(), x.max()])), None, None, batches)

@@ -204,16 +204,16 @@ class Splitter:
 
     def _as_terms(self, value: Value, user: Op) -> list[Term] | None:
         if self._is_plain(value):
-            return [Term(jnp.asarray(self.own(value), value.dtype))]
+            return [Term.of(jnp.asarray(self.own(value), value.dtype))]
         if self._trails[value].rows:
             return self._terms.get(value) or self._without_length(value)
         if not is_float(value) or (total := self._finished(value)) is None:
             return None
         one = jnp.ones(value.shape, value.dtype)
         if user.name in ("mul", "div", "dot_general"):
-            return [Term(one, total)]
+            return [Term.of(one, total)]
         pivot = self._pivot(value)
-        return [Term(pivot.part), Term(one, terms.late("sub", jnp.subtract, total, pivot))]
+        return [Term.of(pivot.part), Term.of(one, terms.late("sub", jnp.subtract, total, pivot))]
 
     def _without_length(self, value: Value) -> list[Term] | None:
         """Factors the batch's length out of rows, such as those of a mean's gradient."""
@@ -222,7 +222,7 @@ class Splitter:
             return None
         count = self._carry(jnp.full((1,) * len(value.shape), self._size, value.dtype))
         factor = terms.late(f"power {degree}", lambda n: n**degree, count)
-        return [Term(self.own(value) * self._size**-degree, factor)]
+        return [Term.of(self.own(value) * self._size**-degree, factor)]
 
     def _pivot(self, value: Value) -> Late:
         own, number = jnp.asarray(self.own(value), value.dtype), len(self._pivots)
