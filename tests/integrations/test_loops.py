@@ -239,6 +239,22 @@ def test_equinox(name):
     assert_close(*(numbers(eqx.filter(tree, eqx.is_array)) for tree in (ours, theirs[:2])))
 
 
+def test_predict_takes_what_split_returns():
+    x = np.concatenate(BATCHES)[:, 0]
+    batches = np.split(x, [7])
+    model = nnx.Sequential(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(1)))
+    model.eval()
+    assert_close(jt.predict(*jt_nnx.split(model, lambda m, b: m(b.data)), batches), model(x))
+
+    variables = nn.Dense(3).init(KEY, x)
+    parts = jt_linen.split(nn.Dense(3), variables, lambda m, b: (m(b.data), {"x": b.data}))
+    assert_close(jt.predict(*parts, batches), (nn.Dense(3).apply(variables, x), {"x": x}))
+
+    linear = eqx.nn.Linear(4, 3, key=KEY)
+    parts = jt_eqx.split(linear, None, lambda m, _, b: jax.vmap(m)(b.data).argmax(1))
+    assert_close(jt.predict(*parts, batches), jax.vmap(linear)(x).argmax(1))
+
+
 def stock_norms():
     def loss(model, batch):
         return model(batch.data)
@@ -255,7 +271,7 @@ def test_a_stock_batch_norm_in_training_is_neither_evaluated_nor_recalibrated():
         with pytest.raises(ValueError, match=r"in training.*evaluation mode"):
             jt.evaluate(*parts, list(BATCHES))
         with pytest.raises(ValueError, match=r"in training.*evaluation mode"):
-            jt.predict(lambda *args, fn=parts[0]: fn(*args).values, *parts[1:], list(BATCHES))
+            jt.predict(*parts, list(BATCHES))
         with pytest.raises(ValueError, match="import BatchNorm from jtrain"):
             jt.recalibrate(*parts, list(BATCHES))
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jtrain._src.core.batch import Batch, batch_size
+from jtrain._src.core.batch import Batch, Loss, batch_size
 from jtrain._src.core.checks import check_alike
 from jtrain._src.core.host import to_host
 from jtrain._src.core.placing import adopt
@@ -114,7 +114,8 @@ def predict(
 
     Args:
       fn: `fn(params, state, batch, *extra)`, which gets a `Batch` and returns a pytree of arrays
-        with the examples first.
+        with the examples first. Of a `Loss`, as the function from `split` returns, the values are
+        kept, or `(values, metrics)` if it has metrics.
       params: the parameters.
       state: the model state, or None.
       batches: an iterable of `Batch`es, or of pytrees of arrays with the examples first.
@@ -223,7 +224,13 @@ def recalibrate(
 
 
 def _rows(fn: LossFn, scope: Scope, params: PyTree, state: PyTree, batch: Batch) -> PyTree:
-    model, shared = jax.jit(fn), (params, handed(state, scope._replace(evaluating=True)))
+    @jax.jit
+    def model(*args: Any) -> PyTree:
+        if not isinstance(result := fn(*args), Loss):
+            return result
+        return result.values if result.metrics is None else (result.values, result.metrics)
+
+    shared = params, handed(state, scope._replace(evaluating=True))
     check_frozen(follow(model, shared, batch, doubled=False))
     if scope.masked:
         check_masked(model, shared, batch, copies=True)
