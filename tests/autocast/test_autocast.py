@@ -10,6 +10,7 @@ import optax
 import pytest
 from flax import nnx
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
 
 import jtrain as jt
@@ -43,6 +44,14 @@ def layer(w, h):
     return jnp.tanh(h @ w)
 
 
+def named(w, h):
+    return checkpoint_name(jax.nn.gelu(h @ w), "hidden") @ w
+
+
+def saving(fn):
+    return jax.checkpoint(fn, policy=jax.checkpoint_policies.save_only_these_names("hidden"))
+
+
 @jax.custom_jvp
 def with_jvp(w, h):
     return h @ w
@@ -70,6 +79,11 @@ PLACES = {
     "scan": lambda w, h: lax.scan(lambda h, _: (layer(w, h), h.sum()), h, length=3)[0],
     "cond": lambda w, h: lax.cond(h[0, 0] < 9, layer, lambda w, h: h @ w.T, w, h),
     "checkpoint": jax.checkpoint(layer, policy=jax.checkpoint_policies.dots_saveable),
+    "a checkpoint that saves a name": saving(named),
+    "such a checkpoint around autocast": saving(narrow(named)),
+    "a checkpoint that saves all": jax.checkpoint(
+        jax.jit(lambda w, h: layer(w, h) @ w), policy=jax.checkpoint_policies.everything_saveable
+    ),
     "custom_jvp": with_jvp,
     "custom_vjp": with_vjp,
     "a rule alone": lambda w, h: layer(w, product_in_rule(h @ w)),

@@ -29,11 +29,18 @@ _CHANGED = {"dot_general", "ragged_dot_general", "conv_general_dilated", "jtrain
 
 
 class Narrowing:
-    """Runs programs with their products in `dtype`. One that is called twice is rewritten once."""
+    """Runs programs with their products in `dtype`. One that is called twice is rewritten once.
 
-    def __init__(self, dtype: np.dtype) -> None:
-        self._dtype, self._uses = dtype, Uses()
+    `under_policy` says that they lie inside a checkpoint whose policy may save any of their values.
+    """
+
+    def __init__(self, dtype: np.dtype, under_policy: bool = False) -> None:
+        self._dtype, self._under_policy, self._uses = dtype, under_policy, Uses()
         self._rewritten: dict[Any, Any] = {}
+
+    @functools.cached_property
+    def _for_policies(self) -> "Narrowing":
+        return self if self._under_policy else Narrowing(self._dtype, under_policy=True)
 
     def call(self, fn: Callable[[], Any], last: Sequence[Use] = ()) -> Any:
         """Returns `fn()`, whose last leaves have the uses `last`. Any leaf may be no array."""
@@ -90,7 +97,9 @@ class Narrowing:
 
         # A barrier on the other operands would have the compiler write out masks and broadcasts.
         barriers = tuple(var in rounded for var in stretch.invars)
-        again = jax.checkpoint(run, prevent_cse=barriers, policy=_is_kept)
+        # JAX miscounts such flags once the policy of an outer checkpoint saves a value in here.
+        flags = any(barriers) if self._under_policy or stretch.has_names() else barriers
+        again = jax.checkpoint(run, prevent_cse=flags, policy=_is_kept)
         return cast(stretch.outvars, again(*cast(stretch.invars, args, self._dtype)))
 
     def _step(self, eqn: Any, uses: Any, args: list[Any]) -> list[Any]:
@@ -114,7 +123,8 @@ class Narrowing:
         if name not in BODIES:
             return eqn.params
         inside = tuple(self._uses.of_body(eqn, uses))
-        new = tuple(self._body(body, inside) for body in bodies(eqn))
+        inner = self._for_policies if name == "remat2" and eqn.params["policy"] else self
+        new = tuple(inner._body(body, inside) for body in bodies(eqn))
         params = eqn.params | {BODIES[name]: new if name == "cond" else new[0]}
         if name == "while":
             params["cond_jaxpr"] = self._body(params["cond_jaxpr"], (Use.OTHER,))
@@ -146,9 +156,9 @@ class Narrowing:
         """The function is narrowed whenever it is called on a piece."""
 
         def narrowed(fn: Callable[..., Any]) -> Callable[..., Any]:
-            return lambda *xs: Narrowing(dtype).call(lambda: fn(*xs), uses)
+            return lambda *xs: Narrowing(*settings).call(lambda: fn(*xs), uses)
 
-        dtype = self._dtype
+        settings = self._dtype, self._under_policy
         return declared.transformed(narrowed, args, eqn.params["jaxpr"], eqn.params["declared"])
 
     def _with_rules(self, eqn: core.JaxprEqn, uses: list[Use]) -> dict[str, Any]:
@@ -156,11 +166,12 @@ class Narrowing:
 
         def narrowed(rule: Any, last: Sequence[Use]) -> Any:
             def run(*args: Any) -> Any:
-                return Narrowing(dtype).call(lambda: rule.call_wrapped(*args), last)
+                return Narrowing(*settings).call(lambda: rule.call_wrapped(*args), last)
 
             return linear_util.wrap_init(run, debug_info=rule.debug_info)
 
-        params, dtype = eqn.primitive.get_bind_params(eqn.params), self._dtype
+        params = eqn.primitive.get_bind_params(eqn.params)
+        settings = self._dtype, self._under_policy
         if eqn.primitive.name == "custom_jvp_call":
             # Tangents get transposed, which makes operands of them.
             lasts = [uses, uses + [Use.PRODUCT] * len(uses)]

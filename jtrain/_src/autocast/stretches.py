@@ -33,6 +33,10 @@ class Stretch(NamedTuple):
     invars: list[Any]
     outvars: list[Any]
 
+    def has_names(self) -> bool:
+        """Says whether a policy could ask for one of its values by `checkpoint_name`."""
+        return any("name" in _names(eqn) for eqn in self.eqns)
+
 
 class Layout:
     """Holds back the cheap operations on a rounded value, until one of another kind reads them.
