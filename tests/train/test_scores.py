@@ -61,6 +61,7 @@ def everything(w, _, batch):
         "best of each class": jax.ops.segment_max(z[:, 0], y, 4),
         "spread": (z.var(), z.std(0, ddof=1), z.std() / np.sqrt(len(z)), jnp.cov(z.T)),
         "r2": 1 - (error**2).sum() / ((x - x.mean()) ** 2).sum(),
+        "total variance": ((z - z.mean(0)) ** 2).sum(1).mean(),
         "pearson": jnp.corrcoef(z[:, 0], x[:, 0])[0, 1],
         "in a scan": recurrent(z),
         "guarded": lax.cond(real.sum() > 0, lambda: z.sum() / real.sum(), lambda: 0.0),
@@ -104,11 +105,24 @@ def test_centred_rows_that_are_summed_or_moved_within_each_example(x64):
             "images": ((images - images.mean(0)).reshape(len(x), -1) ** 3).mean(1).mean(),
             "products": (jax.vmap(jnp.dot)(c, c).mean(), jnp.einsum("bd,bd->d", c, c)),
             "towards the centre": (x @ x.mean(0)).var(),
+            "squares": [(y**2).mean() for y in (abs(c), jnp.linalg.norm(c, axis=1))],
+            "a float's power": (c**2.0).mean(),
+            "in units of the spread": abs(x / x.std(0)).mean(),
+            "stacked": jnp.stack([c[:, 0], x[:, 1] / x.sum()], 1).T @ jnp.hstack([c, x]),
+            "each column's correlation": jax.vmap(jnp.corrcoef, 1)(x, x**2),
         }
 
     loss, metrics = fn(jnp.asarray(DATA["x"]))
     got = jt.evaluate(of(fn), None, None, jt.DistributedDataset(DATA["x"]).batches(4))
     assert_close(got, jt.Evaluation(loss, 13, metrics))
+
+
+def test_a_complex_mean(x64):
+    def coherence(x):
+        return abs(jnp.exp(1j * x).mean())
+
+    got = jt.evaluate(of(coherence), None, None, jt.DistributedDataset(DATA["x"]).batches(4))
+    assert_close(got.loss, abs(np.exp(1j * DATA["x"]).mean()))
 
 
 def test_sums_and_maxima():

@@ -75,6 +75,8 @@ def is_infinite(number: Number, dtype: Any) -> bool:
 def as_number(x: Any) -> Number:
     """Returns a real scalar as Python's, with one object for every NaN so that trails compare."""
     number = np.asarray(x).item()
+    if isinstance(number, complex) and not number.imag:
+        number = number.real  # As the count that a complex mean divides by.
     if not isinstance(number, int | float):
         return None
     return math.nan if number != number else number

@@ -64,8 +64,10 @@ def through(op: Op, operands: Sequence[Any]) -> list[Term] | None:
             terms = first + [Term(-rows, factor) for rows, factor in operands[1]]
         case "mul":
             terms = _product(*operands)
-        case "square" | "integer_pow" if 0 < op.params.get("y", 2) <= 4:
-            terms = functools.reduce(_product, [first] * op.params.get("y", 2))
+        case "abs" if [len(rows) for rows, _ in first] == [1]:
+            terms = [_each(first[0], "abs", jnp.abs)]
+        case "concatenate" | "stack":
+            terms = [_padded(op, i, term) for i, each in enumerate(operands) for term in each]
         case "div" if [len(rows) for rows, _ in operands[1]] == [1]:
             ((divisor, factor),) = operands[1]
             terms = _product(
@@ -83,6 +85,18 @@ def through(op: Op, operands: Sequence[Any]) -> list[Term] | None:
             terms = _inner(op, *operands)
         case _:
             terms = [_moved(op, term) for term in first] if len(operands) == 1 else None
+    return _collected(terms, shape)
+
+
+def power(terms: list[Term], exponent: int, shape: tuple[int, ...]) -> list[Term] | None:
+    """Returns the terms of a value to the power of 1 to 4."""
+    product: list[Term] | None = terms
+    for _ in range(exponent - 1):
+        product = _product(product, terms)
+    return _collected(product, shape)
+
+
+def _collected(terms: Any, shape: tuple[int, ...]) -> list[Term] | None:
     if terms is None or any(term is None for term in terms):
         return None
     # The plain rows are added at once, so that a pivot is subtracted before anything is squared.
@@ -196,6 +210,22 @@ def _moved(op: Op, term: Term) -> Term | None:
     return Term(rows, factor and late(label, jax.vmap(move), factor))
 
 
+def _padded(op: Op, index: int, term: Term) -> Term:
+    """Puts a term of one of the arrays that are joined into its place, with zeros elsewhere."""
+    if op.name == "stack":
+        axis, lengths = op.params["axis"], [1] * len(op.inputs)
+        term = _each(term, f"new axis {axis}", lambda x: jnp.expand_dims(x, axis))
+    else:
+        axis = op.params["dimension"]
+        lengths = [value.shape[axis] for value in op.inputs]
+    widths = [(0, 0)] * len(op.outputs[0].shape)
+    widths[axis] = sum(lengths[:index]), sum(lengths[index + 1 :])
+    pad = functools.partial(jnp.pad, pad_width=widths)
+    if term.factor and term.factor.shape[axis + 1] == lengths[index]:
+        return _each(term, f"padded {widths}", pad)
+    return Term(jax.vmap(pad)(term.rows), term.factor)
+
+
 def _taken(x: jax.Array, index: tuple[slice, ...]) -> jax.Array:
     return x[index]
 
@@ -243,12 +273,17 @@ def _finished(term: Term, carry: Callable[[Any], Late]) -> Late:
 def _contracted(op: Op, a: Term, b: Term) -> Term | None:
     numbers = over, batch = op.params["dimension_numbers"]
     factors = [term.factor or _one(term.rows) for term in (a, b)]
-    for factor, *paired in zip(factors, over, batch, strict=True):
-        if any(factor.shape[axis + 1] > 1 for axis in itertools.chain(*paired)):
-            return None
-    outer = functools.partial(_pairs, lambda x, y: lax.dot_general(x, y, numbers))
+    if any(f.shape[x + 1] > 1 for f, axes in zip(factors, over, strict=True) for x in axes):
+        return None
+
+    def outer(x: jax.Array, y: jax.Array) -> jax.Array:
+        left, right = list(x.shape), list(y.shape)
+        for i, j in zip(*batch, strict=True):
+            left[i] = right[j] = max(left[i], right[j])
+        return lax.dot_general(jnp.broadcast_to(x, left), jnp.broadcast_to(y, right), numbers)
+
     rows = _pairs(lambda x, y: op.bind(x, y)[0], a.rows, b.rows)
-    return Term(rows, late(f"dot {numbers}", outer, *factors))
+    return Term(rows, late(f"dot {numbers}", functools.partial(_pairs, outer), *factors))
 
 
 def _one(like: jax.Array) -> Late:

@@ -83,7 +83,10 @@ class Splitter:
         trail = self._trails[value]
         if not trail.varies or trail.coupled or (trail.rows and self._is_plain(value)):
             return
-        if trail.rows:
+        if trail.rows and is_float(value) and (power := self._power(op)):
+            base = self._as_terms(power[0], op)
+            self._terms[value] = base and terms.power(base, power[1], value.shape)
+        elif trail.rows:
             operands = [self._as_terms(x, op) for x in op.inputs]
             usable = None not in operands and is_float(value) and len(op.outputs) == 1
             self._terms[value] = terms.through(op, operands) if usable else None
@@ -214,6 +217,19 @@ class Splitter:
             return [Term.of(one, total)]
         pivot = self._pivot(value)
         return [Term.of(pivot.part), Term.of(one, terms.late("sub", jnp.subtract, total, pivot))]
+
+    def _power(self, op: Op) -> tuple[Value, int] | None:
+        """Returns the base and the exponent of a small power, such as a norm's square."""
+        exponent = {"square": 2, "integer_pow": op.params.get("y")}.get(op.name)
+        if op.name == "pow" and not self._trails[op.inputs[1]].varies:
+            exponent = self._trails[op.inputs[1]].number
+        if exponent not in (1, 2, 3, 4) or op.inputs[0].shape != op.outputs[0].shape:
+            return None
+        base, inner = op.inputs[0], op.inputs[0].op
+        if exponent % 2 or not inner or inner.name not in ("abs", "sqrt"):
+            return base, int(exponent)
+        halved = int(exponent) // (2 if inner.name == "sqrt" else 1)
+        return (inner.inputs[0], halved) if inner.inputs[0].dtype == base.dtype else None
 
     def _without_length(self, value: Value) -> list[Term] | None:
         """Factors the batch's length out of rows, such as those of a mean's gradient."""
