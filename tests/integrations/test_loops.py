@@ -255,6 +255,15 @@ def test_predict_takes_what_split_returns():
     assert_close(jt.predict(*parts, batches), jax.vmap(linear)(x).argmax(1))
 
 
+@pytest.mark.parametrize("options", [{}, {"mesh": mesh_of(2), "memory": 2**20}])
+def test_the_streams_of_a_model_advance_from_batch_to_batch(options):
+    model = nnx.Sequential(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(1)))
+    parts = jt_nnx.split(model, lambda model, batch: model(batch.data) ** 2)
+    want = np.concatenate([model(x) ** 2 for x in BATCHES])
+    assert_close(jt.predict(*parts, list(BATCHES), **options), want)
+    assert_close(jt.evaluate(*parts, list(BATCHES), **options).loss, want.mean())
+
+
 def stock_norms():
     def loss(model, batch):
         return model(batch.data)

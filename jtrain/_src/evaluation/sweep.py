@@ -15,7 +15,8 @@ from jtrain._src.core.programs import Traced
 from jtrain._src.core.tree import PyTree, overwritten, structure_of
 from jtrain._src.data.dataset import Batchable
 from jtrain._src.nn.scope import Scope
-from jtrain._src.train.call import LossFn, Model, check_model
+from jtrain._src.nn.variables import stream_counts
+from jtrain._src.train.call import LossFn, Model, check_model, handed
 from jtrain._src.train.extra import Bound, advanced, checked_extra, write_back
 from jtrain._src.train.precision import checked_dtype
 from jtrain._src.train.split import Split, located, on_devices
@@ -70,11 +71,12 @@ class Sweep:
             raise ValueError("batches is empty. If it is a generator, an earlier loop used it up.")
 
     def run(self, batch: Placed, *own: Any, check: Callable[[Any], None] | None = None) -> Any:
-        result, moved = self.program(batch, *own, check=check)(self._leaves, batch, own)
-        if moved:
+        result, counts, moved = self.program(batch, *own, check=check)(self._leaves, batch, own)
+        if counts or moved:
             write_back(self._extra, moved)
-            *shared, extra = self._structure.unflatten(self._leaves)
-            self._leaves = jax.tree.leaves((shared, advanced(extra, moved)))
+            params, state, key, extra = self._structure.unflatten(self._leaves)
+            shared = params, overwritten(state, counts), key, advanced(extra, moved)
+            self._leaves = jax.tree.leaves(shared)
         return result
 
     def program(
@@ -104,12 +106,23 @@ class Sweep:
             return bound.call(params, state, bound.variables, batch)[0]
 
         cut, args = whole(functools.partial(self._fn, model, *own), split, params, state, batch)
-        result = cut(*args)
+        result, counts = cut(*args), {}
+        # Keys of the batch are mixed into the streams, and make each batch's numbers its own.
+        if batch.keys is None and stream_counts(state):
+            cut, args = whole(functools.partial(_draws, model), split, params, state, batch)
+            counts = cut(*args)
         if bound.variables is None:
-            return result, {}
+            return result, counts, {}
         writes = functools.partial(_writes, bound)
         cut, args = whole(writes, split, (params, state), bound.variables, batch)
-        return result, bound.moved(overwritten(bound.variables, cut(*args)))
+        return result, counts, bound.moved(overwritten(bound.variables, cut(*args)))
+
+
+def _draws(model: LossFn, scope: Scope, params: PyTree, state: PyTree, batch: Batch) -> Any:
+    """Returns the counts of the model's streams that a call moves, for the next batch."""
+    result, old = model(params, handed(state, scope), batch), stream_counts(state)
+    new = stream_counts(result.state) if isinstance(result, Loss) else {}
+    return {name: new[name] for name in old if new.get(name, old[name]) is not old[name]}
 
 
 def _writes(bound: Bound, scope: Scope, shared: Any, variables: PyTree, batch: Batch) -> Any:

@@ -1,11 +1,11 @@
 """The variables of a flax NNX model as plain trees, with a `BatchNormState` for each batch norm.
 
-Only those who hold such a model call these functions, so flax is imported in them.
+flax is imported in the functions that need it, which only those who hold such a model call.
 """
 
 from typing import Any
 
-from jtrain._src.core.tree import PyTree
+from jtrain._src.core.tree import PyTree, is_key, named_leaves
 from jtrain._src.nn.batchnorm import BatchNormState
 
 
@@ -51,6 +51,14 @@ def values_of(model: Any, *filters: Any) -> list[PyTree]:
 def within(new: PyTree, old: PyTree) -> PyTree:
     """Leaves out the variables that a call has added, as `sow` does."""
     return {key: within(new[key], old[key]) for key in old} if isinstance(old, dict) else new
+
+
+def stream_counts(values: PyTree) -> dict[str, Any]:
+    """Returns how often each random stream has been drawn from, by the names of those leaves."""
+    leaves = dict(named_leaves(values, ""))
+    keys = (name for name, leaf in leaves.items() if name.endswith("['key']") and is_key(leaf))
+    counts = (name.removesuffix("['key']") + "['count']" for name in keys)
+    return {name: leaves[name] for name in counts if name in leaves}
 
 
 def _scoped(model: Any) -> list[Any]:
