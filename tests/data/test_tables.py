@@ -32,6 +32,15 @@ def test_a_column_of_lists_is_an_array_unless_it_is_ragged():
     assert real(lengths) == [1, 2]
 
 
+def test_a_series_of_vectors_is_a_matrix():
+    frame = pd.DataFrame({"x": list(np.eye(2)), "y": [1, 2]})
+    (alone,), (pair,) = (
+        jt.DistributedDataset(data).batches(2) for data in (frame["x"], (frame["x"], frame["y"]))
+    )
+    for x in (alone.data, pair.data[0]):
+        assert (x.tolist(), x.dtype) == ([[1, 0], [0, 1]], np.float64)
+
+
 def test_a_table_in_a_tree_is_a_matrix():
     frame = pd.DataFrame({"x": [0.5, 1.5], "flag": [True, False], "y": [1, 2]})
     (batch,) = jt.DistributedDataset((frame[["x", "flag"]], frame["y"])).batches(2)

@@ -24,6 +24,8 @@ def columns(data: PyTree, root: str) -> PyTree:
         name = root + jax.tree_util.keystr(path)
         if isinstance(leaf, list):
             return _from_list(leaf, name)
+        if is_table(leaf):
+            return _stacked(to_numpy(leaf, name))
         is_array = hasattr(leaf, "__array__") or isinstance(leaf, memoryview | array.array)
         return to_numpy(leaf, name) if is_array else leaf
 
@@ -60,13 +62,14 @@ def from_table(table: Any) -> PyTree:
     """Returns a dict of the columns if they have names, and otherwise the one array."""
     names = list(getattr(table, "column_names", getattr(table, "columns", ())))
     if names == list(range(len(names))):
-        return np.asarray(table)
+        return _stacked(np.asarray(table))
     return {name: _stacked(np.asarray(table[name])) for name in names}
 
 
 def _stacked(column: np.ndarray) -> np.ndarray:
     """Makes a column of equally long lists one array. Ragged ones are for a transform to pad."""
-    if column.dtype == object and all(isinstance(row, list | np.ndarray) for row in column):
+    of_objects = column.dtype == object and column.ndim == 1
+    if of_objects and all(isinstance(row, list | np.ndarray) for row in column):
         with contextlib.suppress(ValueError):
             return _from_list(list(column), "the column")
     return column
