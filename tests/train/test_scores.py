@@ -117,6 +117,19 @@ def test_centred_rows_that_are_summed_or_moved_within_each_example(x64):
     assert_close(got, jt.Evaluation(loss, 13, metrics))
 
 
+@pytest.mark.parametrize("last", ["short", "pad"])
+def test_weights_of_a_loss_that_are_divided_by_their_sum(x64, last):
+    def loss_fn(params, state, batch):
+        x, w = batch.data
+        return jt.Loss(x, w / w.sum(where=batch.mask), metrics=x**2)
+
+    w = np.float64(DATA["y"] * (np.arange(13) > 3))  # The first batch has no weight.
+    x = DATA["x"][:, 0]
+    batches = jt.DistributedDataset((np.where(w, x, np.nan), w)).batches(4, last=last)
+    want = jt.Evaluation(np.average(x, weights=w), 1, np.average(x**2, weights=w))
+    assert_close(jt.evaluate(loss_fn, None, None, batches), want)
+
+
 def test_a_complex_mean(x64):
     def coherence(x):
         return abs(jnp.exp(1j * x).mean())

@@ -23,6 +23,8 @@ from jtrain._src.trails.trail import Cause
 _CARRIED = {Fold.SUM, Fold.MAX, Fold.MIN, Fold.AND, Fold.OR}
 # With this after a result's name, a flag says whether the batches agreed on the scalars it read.
 AGREED = "?"
+# The name of a `weights != 0` that only guards a product with them, and so may err towards true.
+WEIGHTED = "jtrain_weighted"
 
 
 class Splitter:
@@ -83,7 +85,9 @@ class Splitter:
         trail = self._trails[value]
         if not trail.varies or trail.coupled or (trail.rows and self._is_plain(value)):
             return
-        if trail.rows and is_float(value) and (power := self._power(op)):
+        if trail.rows and op.name == "name" and op.params["name"] == WEIGHTED:
+            self._terms[value] = self._weighted(op.inputs[0].op)
+        elif trail.rows and is_float(value) and (power := self._power(op)):
             base = self._as_terms(power[0], op)
             self._terms[value] = base and terms.power(base, power[1], value.shape)
         elif trail.rows:
@@ -217,6 +221,11 @@ class Splitter:
             return [Term.of(one, total)]
         pivot = self._pivot(value)
         return [Term.of(pivot.part), Term.of(one, terms.late("sub", jnp.subtract, total, pivot))]
+
+    def _weighted(self, comparison: Any) -> list[Term] | None:
+        """A weight is zero, whatever the totals come to, where all of its terms are."""
+        weights = self._as_terms(comparison.inputs[0], comparison)
+        return weights and [Term.of(jnp.concatenate([rows != 0 for rows, _ in weights]).any(0))]
 
     def _power(self, op: Op) -> tuple[Value, int] | None:
         """Returns the base and the exponent of a small power, such as a norm's square."""

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 from jtrain._src.core.batch import Batch, Loss, PaddingError
 from jtrain._src.core.tree import (
@@ -20,6 +21,7 @@ from jtrain._src.core.tree import (
     widen,
 )
 from jtrain._src.nn.scope import Scope
+from jtrain._src.trails.totals import WEIGHTED
 
 
 @jax.tree_util.register_dataclass
@@ -82,7 +84,8 @@ def add_up(loss: Loss, batch: Batch, scope: Scope, rowed: Sequence[bool]) -> Sum
 
     def total(x: jax.Array, weights: jax.Array, axis: Any = None) -> jax.Array:
         # Select, don't multiply: what has no weight may be NaN.
-        return (jnp.where(weights != 0, x, 0) * weights).sum(axis)
+        weighted = checkpoint_name(weights != 0, WEIGHTED) if scope.evaluating else weights != 0
+        return (jnp.where(weighted, x, 0) * weights).sum(axis)
 
     sums, norms = [], []
     for leaf, rows in zip(jax.tree.leaves(loss.metrics), rowed, strict=True):
