@@ -61,6 +61,7 @@ def everything(w, _, batch):
         "best of each class": jax.ops.segment_max(z[:, 0], y, 4),
         "spread": (z.var(), z.std(0, ddof=1), z.std() / np.sqrt(len(z)), jnp.cov(z.T)),
         "r2": 1 - (error**2).sum() / ((x - x.mean()) ** 2).sum(),
+        "total variance": ((z - z.mean(0)) ** 2).sum(1).mean(),
         "pearson": jnp.corrcoef(z[:, 0], x[:, 0])[0, 1],
         "in a scan": recurrent(z),
         "guarded": lax.cond(real.sum() > 0, lambda: z.sum() / real.sum(), lambda: 0.0),
@@ -92,6 +93,49 @@ def test_plain_code_gives_what_it_gives_on_one_batch(x64, size, options):
 
 def of(fn):
     return lambda params, state, batch: fn(batch.data)
+
+
+def test_centred_rows_that_are_summed_or_moved_within_each_example(x64):
+    def fn(x):
+        c, p = x - x.mean(0), jax.nn.softmax(x)
+        images = x.reshape(-1, 2, 2)
+        return (c**2).sum(1).mean(), {
+            "inception score": jnp.exp((p * (jnp.log(p) - jnp.log(p.mean(0)))).sum(1).mean()),
+            "two columns": (c[:, 0] * c[:, -1]).mean(),
+            "images": ((images - images.mean(0)).reshape(len(x), -1) ** 3).mean(1).mean(),
+            "products": (jax.vmap(jnp.dot)(c, c).mean(), jnp.einsum("bd,bd->d", c, c)),
+            "towards the centre": (x @ x.mean(0)).var(),
+            "squares": [(y**2).mean() for y in (abs(c), jnp.linalg.norm(c, axis=1))],
+            "a float's power": (c**2.0).mean(),
+            "in units of the spread": abs(x / x.std(0)).mean(),
+            "stacked": jnp.stack([c[:, 0], x[:, 1] / x.sum()], 1).T @ jnp.hstack([c, x]),
+            "each column's correlation": jax.vmap(jnp.corrcoef, 1)(x, x**2),
+        }
+
+    loss, metrics = fn(jnp.asarray(DATA["x"]))
+    got = jt.evaluate(of(fn), None, None, jt.DistributedDataset(DATA["x"]).batches(4))
+    assert_close(got, jt.Evaluation(loss, 13, metrics))
+
+
+@pytest.mark.parametrize("last", ["short", "pad"])
+def test_weights_of_a_loss_that_are_divided_by_their_sum(x64, last):
+    def loss_fn(params, state, batch):
+        x, w = batch.data
+        return jt.Loss(x, w / w.sum(where=batch.mask), metrics=x**2)
+
+    w = np.float64(DATA["y"] * (np.arange(13) > 3))  # The first batch has no weight.
+    x = DATA["x"][:, 0]
+    batches = jt.DistributedDataset((np.where(w, x, np.nan), w)).batches(4, last=last)
+    want = jt.Evaluation(np.average(x, weights=w), 1, np.average(x**2, weights=w))
+    assert_close(jt.evaluate(loss_fn, None, None, batches), want)
+
+
+def test_a_complex_mean(x64):
+    def coherence(x):
+        return abs(jnp.exp(1j * x).mean())
+
+    got = jt.evaluate(of(coherence), None, None, jt.DistributedDataset(DATA["x"]).batches(4))
+    assert_close(got.loss, abs(np.exp(1j * DATA["x"]).mean()))
 
 
 def test_sums_and_maxima():

@@ -23,6 +23,8 @@ from jtrain._src.trails.trail import Cause
 _CARRIED = {Fold.SUM, Fold.MAX, Fold.MIN, Fold.AND, Fold.OR}
 # With this after a result's name, a flag says whether the batches agreed on the scalars it read.
 AGREED = "?"
+# The name of a `weights != 0` that only guards a product with them, and so may err towards true.
+WEIGHTED = "jtrain_weighted"
 
 
 class Splitter:
@@ -83,7 +85,12 @@ class Splitter:
         trail = self._trails[value]
         if not trail.varies or trail.coupled or (trail.rows and self._is_plain(value)):
             return
-        if trail.rows:
+        if trail.rows and op.name == "name" and op.params["name"] == WEIGHTED:
+            self._terms[value] = self._weighted(op.inputs[0].op)
+        elif trail.rows and is_float(value) and (power := self._power(op)):
+            base = self._as_terms(power[0], op)
+            self._terms[value] = base and terms.power(base, power[1], value.shape)
+        elif trail.rows:
             operands = [self._as_terms(x, op) for x in op.inputs]
             usable = None not in operands and is_float(value) and len(op.outputs) == 1
             self._terms[value] = terms.through(op, operands) if usable else None
@@ -204,16 +211,34 @@ class Splitter:
 
     def _as_terms(self, value: Value, user: Op) -> list[Term] | None:
         if self._is_plain(value):
-            return [Term(jnp.asarray(self.own(value), value.dtype))]
+            return [Term.of(jnp.asarray(self.own(value), value.dtype))]
         if self._trails[value].rows:
             return self._terms.get(value) or self._without_length(value)
         if not is_float(value) or (total := self._finished(value)) is None:
             return None
         one = jnp.ones(value.shape, value.dtype)
         if user.name in ("mul", "div", "dot_general"):
-            return [Term(one, total)]
+            return [Term.of(one, total)]
         pivot = self._pivot(value)
-        return [Term(pivot.part), Term(one, terms.late("sub", jnp.subtract, total, pivot))]
+        return [Term.of(pivot.part), Term.of(one, terms.late("sub", jnp.subtract, total, pivot))]
+
+    def _weighted(self, comparison: Any) -> list[Term] | None:
+        """A weight is zero, whatever the totals come to, where all of its terms are."""
+        weights = self._as_terms(comparison.inputs[0], comparison)
+        return weights and [Term.of(jnp.concatenate([rows != 0 for rows, _ in weights]).any(0))]
+
+    def _power(self, op: Op) -> tuple[Value, int] | None:
+        """Returns the base and the exponent of a small power, such as a norm's square."""
+        exponent = {"square": 2, "integer_pow": op.params.get("y")}.get(op.name)
+        if op.name == "pow" and not self._trails[op.inputs[1]].varies:
+            exponent = self._trails[op.inputs[1]].number
+        if exponent not in (1, 2, 3, 4) or op.inputs[0].shape != op.outputs[0].shape:
+            return None
+        base, inner = op.inputs[0], op.inputs[0].op
+        if exponent % 2 or not inner or inner.name not in ("abs", "sqrt"):
+            return base, int(exponent)
+        halved = int(exponent) // (2 if inner.name == "sqrt" else 1)
+        return (inner.inputs[0], halved) if inner.inputs[0].dtype == base.dtype else None
 
     def _without_length(self, value: Value) -> list[Term] | None:
         """Factors the batch's length out of rows, such as those of a mean's gradient."""
@@ -222,7 +247,7 @@ class Splitter:
             return None
         count = self._carry(jnp.full((1,) * len(value.shape), self._size, value.dtype))
         factor = terms.late(f"power {degree}", lambda n: n**degree, count)
-        return [Term(self.own(value) * self._size**-degree, factor)]
+        return [Term.of(self.own(value) * self._size**-degree, factor)]
 
     def _pivot(self, value: Value) -> Late:
         own, number = jnp.asarray(self.own(value), value.dtype), len(self._pivots)
