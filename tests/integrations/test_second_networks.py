@@ -162,6 +162,18 @@ def test_its_weights_are_not_copied_and_only_a_step_that_counts_moves_it():
     assert list(map(id, jax.tree.leaves(nnx.state(teacher, nnx.Param)))) == list(map(id, weights))
 
 
+def test_a_variable_on_its_own_is_written_back():
+    def loss(w, state, batch, total, frozen):
+        total[...] += batch.data.sum()
+        return w * batch.data * frozen["scale"][...]
+
+    total, frozen = nnx.Variable(jnp.zeros(())), nnx.State({"scale": nnx.Param(jnp.ones(()))})
+    run, step = jt.train_init(1.0, None, SGD), jt.make_train_step(loss, SGD, micro_batches=2)
+    for x in BATCHES:
+        run, _ = step(run, x, total, frozen)
+    assert_close(total[...], np.sum(BATCHES), 1e-9)
+
+
 def test_it_moves_under_compute_dtype():
     ours, theirs = net(1), net(1)
     args = scaled, 1.0, None, BATCHES[0], {"teacher": ours}

@@ -67,7 +67,7 @@ def checked_extra(extra: tuple[Any, ...]) -> tuple[PyTree, ...]:
     for name, state in find(extra, TrainState, "extra").items():
         check_settled(state.params, f"{name}.params")
     if modules := _modules(extra):
-        extra = replace(extra, _loaded("flax.nnx", "Pytree"), lambda name, _: _Slot(name))
+        extra = replace(extra, _nnx_kinds(), lambda name, x: _Slot(name) if name in modules else x)
         graph, variables = sys.modules["flax.nnx"].split(modules)
         extra = (*extra, _Networks(_Static(graph), variables))
     extra = for_device(replace(extra, _loaded("equinox", "Module"), filtered), "extra")
@@ -164,7 +164,13 @@ def _filled(args: tuple[PyTree, ...], modules: dict[str, Any]) -> tuple[Any, ...
 
 
 def _modules(extra: tuple[Any, ...]) -> dict[str, Any]:
-    return find(extra, _loaded("flax.nnx", "Pytree"))
+    """Finds what a loss may change in place. An `nnx.State` is plain data, as parameters are."""
+    found = find(extra, _nnx_kinds()).items()
+    return {name: x for name, x in found if not isinstance(x, _loaded("flax.nnx", "State"))}
+
+
+def _nnx_kinds() -> Any:
+    return tuple(_loaded("flax.nnx", name) for name in ("Pytree", "Variable", "State"))
 
 
 def _loaded(module: str, name: str) -> Any:
