@@ -45,14 +45,15 @@ def promising(graph: Graph) -> list[Axes]:
 
 def _completed(axes: Axes, sources: "_Sources") -> Axes:
     """Adds, for each large value that is not cut yet, its longest axis from other inputs."""
+    taken = {(index, axis) for index, axis in enumerate(axes) if axis is not None}
     for value in sources.large():
-        starts = [start for i in range(len(value.shape)) for start in sources.starts(value, i)]
-        taken = {(index, axis) for index, axis in enumerate(axes) if axis is not None}
-        if any(not taken.isdisjoint(enumerate(own)) for _, own in starts):
+        if not all(taken.isdisjoint(sources.origin((value, i))) for i in range(len(value.shape))):
             continue
+        starts = [start for i in range(len(value.shape)) for start in sources.starts(value, i)]
         free = [start for start in starts if all(start[1][index] is None for index, _ in taken)]
         _, more = max(free, key=lambda start: start[0], default=(0, axes))
         axes = tuple(new if old is None else old for old, new in zip(axes, more, strict=True))
+        taken.update((index, axis) for index, axis in enumerate(more) if axis is not None)
     return axes
 
 
@@ -104,7 +105,7 @@ class _Sources:
 
     def starts(self, value: Value, axis: int) -> list[tuple[int, Axes]]:
         """Returns the inputs' axes that one axis comes from, for each length that they have."""
-        return self._starts(self._origin((value, axis)))
+        return self._starts(self.origin((value, axis)))
 
     def _by_length(self, origin: Origin) -> list[tuple[int, Axes]]:
         found: dict[int, dict[int, int]] = collections.defaultdict(dict)
@@ -113,7 +114,7 @@ class _Sources:
                 found[length].setdefault(index, axis)
         return [(n, tuple(map(own.get, range(len(self._inputs))))) for n, own in found.items()]
 
-    def _origin(self, place: Place) -> Origin:
+    def origin(self, place: Place) -> Origin:
         """Each place is followed once, and without recursion, since a function can be deep."""
         pending = [place]
         while place not in self._origins:

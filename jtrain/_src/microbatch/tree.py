@@ -19,6 +19,7 @@ from jtrain._src.microbatch.cuts import Piece
 from jtrain._src.microbatch.depth import Depth
 from jtrain._src.microbatch.graph import Graph, Value, flatten
 from jtrain._src.microbatch.refining import Refinement
+from jtrain._src.microbatch.rules.cost import FUSED
 from jtrain._src.microbatch.run import Devices
 from jtrain._src.microbatch.schedule import Refined, Scheduler
 from jtrain._src.microbatch.search import MANY_PASSES, MARGIN, Choice, Search, Space
@@ -126,10 +127,10 @@ class Tree:
             space = self.named.beside(memory, count)
             best = self._further(space, aim)
             if space.is_deep:  # Other axes would take as long to plan, and depth alone does not.
-                whole = self._depth.within(aim) if is_free and not best else None
+                whole = self._uncut_over_depth(aim) if is_free and not best else None
                 return best or (whole and whole._replace(apart=Devices(self._room.mesh)))
         if is_free:
-            apart = _fastest([self._in_place(aim), self._depth.within(aim)])
+            apart = _fastest([self._in_place(aim), self._uncut_over_depth(aim)])
             apart = _fastest([apart, self._along_others(memory, aim, _fastest([best, apart]))])
             best = _fastest([best, apart and apart._replace(apart=Devices(self._room.mesh))])
         return best or self._rewritten(count, memory, aim)
@@ -238,7 +239,7 @@ class Tree:
             if tree.whole.needs > aim:
                 parts = tree._parts(self._room.cuts)
                 choice = Refinement(tree.named, tree._uncut, aim, parts).result()
-                choice = choice or (tree._depth.within(aim) if form.described else None)
+                choice = choice or (tree._uncut_over_depth(aim) if form.described else None)
             if choice:
                 work = choice.work * tree.named.work + costs.work(form.uncounted)
                 more = form.uncounted + form.stacking
@@ -262,6 +263,13 @@ class Tree:
         """The whole function, as a schedule without loops."""
         program = partition(self.named.jaxpr, [None] * len(self.named.axes), math.inf, 1)
         return self.whole._replace(schedule=Refined(program, (), [program.nodes]))
+
+    def _uncut_over_depth(self, aim: int) -> Choice | None:
+        """No order helps if one kernel's result is too large, which is quicker to see."""
+        results = set(self._graph.outputs)
+        made = (value for op in self._graph.ops if op.name not in FUSED for value in op.outputs)
+        is_hopeless = any(v.nbytes > aim and not (v in results or v.on_host) for v in made)
+        return None if is_hopeless else self._depth.within(aim)
 
     @functools.cached_property
     def _depth(self) -> Depth:
