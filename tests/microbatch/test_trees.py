@@ -180,6 +180,15 @@ def test_inside_a_piece_sharded_weights_are_gathered_layer_by_layer(x64):
     assert_close(step(state, clouds)[0].params, wanted)
 
 
+def test_the_last_pass_of_attention_does_not_compute_the_scores_again(x64):
+    def loss(ws, x):
+        q, k, v = (jnp.tanh(x @ ws[0]) @ w for w in ws[1:])
+        return jnp.tanh(jax.nn.softmax(q @ k.T) @ v).sum()
+
+    # The first layer's gradient waits for all keys', and takes the queries' from the pass before.
+    assert fitted(jax.grad(loss), (normal(4, 8, 8), normal(1024, 8)), 8).work < 1.2
+
+
 def test_parts_that_need_different_axes(x64):
     def fn(a, b, _):
         return jnp.tanh(jnp.outer(a, a)).sum(1) @ a + jnp.exp(jnp.outer(b, b)).sum(0) @ b

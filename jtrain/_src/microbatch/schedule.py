@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jtrain._src.microbatch import costs
@@ -14,6 +14,7 @@ from jtrain._src.microbatch.cuts import Cut, Fold, Piece
 from jtrain._src.microbatch.kernels import is_narrow
 from jtrain._src.microbatch.memory import Peak, highest, size_in
 from jtrain._src.microbatch.nodes import Kind, Node, Program, Slot
+from jtrain._src.microbatch.placing import placed
 from jtrain._src.microbatch.storing import PRICES, Network
 from jtrain._src.targets.cpu import CPU
 from jtrain._src.targets.target import Cost, Habits, Target
@@ -120,7 +121,7 @@ class Scheduler:
             if node.programs
         }
         self._order = {node: index for index, node in enumerate(program.nodes)}
-        self._when = _place(program)
+        self._when = placed(program)
         joins = [node for node in program.nodes if node.kind is Kind.JOIN]
         self.passes = max((self._when[join] + 1 for join in joins), default=0)
         self._joins: list[list[Node]] = [[] for _ in range(self.passes)]
@@ -347,41 +348,3 @@ def held_between(piece: Piece, habits: Habits, slot: Slot, returned: bool) -> fl
     if isinstance(slot.form, Cut):
         return nbytes * piece.block(slot.form) / (slot.form.stop - slot.form.start)
     return 0 if returned else nbytes
-
-
-def _place(program: Program) -> dict[Node, int]:
-    """Returns the loop that first runs each node, or before which it runs if it is whole.
-
-    A join that a piece waits for comes as early as it can. Any other, such as a weight's gradient,
-    rides with the first loop that computes its operands anyway.
-    """
-    nodes = program.nodes
-    earliest = _forward(nodes, {})
-    last = max((earliest[node] for node in nodes if node.kind is Kind.JOIN), default=0)
-    awaited: set[Node | None] = set()
-    due: dict[Node | None, float] = collections.defaultdict(lambda: math.inf)
-    ordered = False  # Whether a later effect is awaited, and with it all earlier ones.
-    for node in reversed(nodes):
-        ordered |= node.effectful and node in awaited
-        waits = node in awaited or (ordered and node.effectful)
-        if node.kind is not Kind.WHOLE or waits:
-            awaited.update(slot.node for slot in node.inputs if slot.form is None)
-        urgent = node.kind is Kind.JOIN and (waits or earliest[node] == last)
-        if urgent or any(slot.value in program.eager for slot in node.outputs):
-            due[node] = earliest[node]
-        for slot in node.inputs:
-            if slot.form is not None:
-                due[slot.node] = min(due[slot.node], due[node])
-    return _forward(nodes, {node: int(due[node]) for node in nodes if due[node] < math.inf})
-
-
-def _forward(nodes: Iterable[Node], fixed: dict[Node, int]) -> dict[Node, int]:
-    """Runs each node as soon as its operands, the order of effects and `fixed` allow."""
-    when: dict[Node, int] = {}
-    effects = 0
-    for node in nodes:
-        makers = [slot.node for slot in node.inputs if slot.node]
-        ready = max((when[maker] + (maker.kind is Kind.JOIN) for maker in makers), default=0)
-        when[node] = max(ready, fixed.get(node, 0), effects * node.effectful)
-        effects = when[node] if node.effectful else effects
-    return when
