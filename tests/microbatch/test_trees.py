@@ -254,6 +254,29 @@ def test_a_softmax_along_the_cut_takes_one_pass(x64, count):
     assert_close(cut(*args), fn(*args))
 
 
+@pytest.mark.parametrize("placed", ["by jax", "by a constraint", "by device_put"])
+@pytest.mark.every_jax
+def test_a_constant_that_is_placed_on_a_mesh_stores_no_scores(x64, placed):
+    """The gradient of `abs`, in a log-sum-exp, compares with a zero that jax 0.10 reshards."""
+    everywhere = jax.NamedSharding(mesh_of(1), jax.P())
+
+    def loss(left, right):
+        scores = left @ right.T
+        if placed == "by jax":
+            return jax.nn.logsumexp(scores, 0).sum() + jax.nn.logsumexp(scores, 1).sum()
+        if placed == "by a constraint":
+            zero = lax.with_sharding_constraint(0.0, everywhere)
+        else:
+            _, zero = jax.device_put((1.0, 0.0), everywhere)
+        return jnp.square(jnp.where(scores > zero, scores, 0).sum(0)).sum()
+
+    fn = jax.grad(loss, (0, 1))
+    args = jax.device_put((normal(1024, 4), normal(1025, 4)[1:]), everywhere)
+    cut = jt.microbatch(fn, micro_batches=128, in_axes=(0, None))
+    assert temporary_bytes(jax.jit(cut), *args) < 1024 * 1024  # A byte for each score.
+    assert_close(cut(*args), fn(*args))
+
+
 @pytest.mark.parametrize("mesh", [None, mesh_of(2)])
 @pytest.mark.every_jax
 def test_a_microbatch_inside_another_keeps_both_requests(x64, mesh):

@@ -35,6 +35,7 @@ _EXACT = (
     _MOVING | _RANKING | _PICKING | _names("concatenate stack pad rev select_n max min abs neg")
 )
 _WRITING = _names(f"{PLACING} optimization_barrier tile dynamic_update_slice scatter")
+_KEEPING_NUMBERS = _MOVING | _names(f"{PLACING} convert_element_type")
 _KEEPING_FLAGS = _MOVING | _names("convert_element_type mul max min select_n")
 # These may rank too, by a function of the user's or across a mapped axis.
 _MAYBE_RANKING = _names("reduce reduce_window pmax pmin")
@@ -67,8 +68,8 @@ def copies(op: Op) -> bool:
 def constant_of(value: Value) -> np.ndarray | None:
     """Returns the one number that fills an array, if that is known."""
     dtypes = [value.dtype] if value.nbytes else []
-    while value.op and value.op.name in _MOVING | {"convert_element_type"}:
-        value = value.op.inputs[0]
+    while value.op and value.op.name in _KEEPING_NUMBERS:
+        value = value.op.inputs[value.op.outputs.index(value)]  # `device_put` takes many arrays.
         dtypes.append(value.dtype)
     if not (isinstance(value.constant, np.ndarray | np.generic | int | float) and value.size == 1):
         return None
